@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TYPING := build/typing/loaderbench
+
+.PHONY: bench setup test lint typing-tree
+
+bench: setup
+	$(BIN)/loaderbench run experiment=quick $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml pins.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint pins.txt --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed typing-tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p loaderbench
+
+# mypy does not follow setuptools' mapping of four folders to one package, so it reads a tree of links.
+typing-tree:
+	@rm -rf $(TYPING) && mkdir -p $(TYPING)
+	@for path in bench/* conf datasets loaders; do ln -s ../../../$$path $(TYPING)/; done

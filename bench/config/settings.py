@@ -1,0 +1,67 @@
+"""One configuration, frozen. Nothing below the command line sees Hydra's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.cache import digest
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One option of a group, such as `model=emulated`, with the knobs that its YAML file owns."""
+
+    name: str
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """All that shapes a measurement."""
+
+    loader: Choice
+    dataset: Choice
+    model: Choice
+    transform: Choice
+    protocol: Choice
+    storage: Choice
+    network: Choice
+    workers: int
+    batch_size: int
+    gpus: int
+    ranks: int
+    filter: str | tuple[str, ...]  # "none", "paper", or class names
+    decoder: str
+    phase: str
+    sharding: str
+    rect: bool
+    cache: str
+    shuffle: bool
+    seed: int
+
+    def keys(self) -> dict[str, Any]:
+        """Flat, under the names that the command line uses: `model`, `model.step_ms`, `workers`."""
+        flat: dict[str, Any] = {}
+        for name in (entry.name for entry in fields(self)):
+            value = getattr(self, name)
+            if isinstance(value, Choice):
+                flat |= {name: value.name} | {f"{name}.{knob}": setting for knob, setting in value.knobs.items()}
+            else:
+                flat[name] = list(value) if isinstance(value, tuple) else value
+        return flat
+
+    @property
+    def id(self) -> str:
+        return digest({key: value for key, value in self.keys().items() if value is not None})[:12]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a sweep is run. None of it changes what a trial measures."""
+
+    repeats: int
+    timeout_s: float
+    max_trials: int
+    out: Path | None
+    data_dir: Path

@@ -1,0 +1,70 @@
+"""What machine a number came from. Results are never pooled across machines."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from loaderbench.datasets.cache import digest
+
+_PACKAGES = ("loaderbench", "torch", "torchvision", "numpy", "pillow", "boto3")
+
+
+@cache
+def describe_machine() -> dict[str, Any]:
+    """The id covers the hardware and not the host's name, so the like nodes of a cluster count as one machine."""
+    hardware = {
+        "cpu": _cpu_name(),
+        "usable_cores": usable_cores(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+        "gpus": gpu_names(),
+        "architecture": platform.machine(),
+    }
+    return {
+        "machine_id": digest(hardware)[:8],
+        **hardware,
+        "system": f"{platform.system()} {platform.release()}",
+        "python": platform.python_version(),
+        "versions": {name: metadata.version(name) for name in _PACKAGES},
+    }
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, round(int(quota) / int(period))))
+    return cores
+
+
+@cache
+def gpu_names() -> list[str]:
+    """The visible CUDA devices, asked of the driver: importing torch for it would cost seconds."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return []
+    count, device, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    names = []
+    for index in range(count.value):
+        driver.cuDeviceGet(ctypes.byref(device), index)
+        driver.cuDeviceGetName(name, len(name), device)
+        names.append(name.value.decode())
+    return names
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,28 @@
+defaults:
+  - loader: pytorch
+  - dataset: random
+  - model: none
+  - transform: paper
+  - protocol: steady
+  - storage: local
+  - network: direct
+  - _self_
+
+workers: 2  # per rank
+batch_size: 64  # per rank
+gpus: null  # 1 where CUDA is present, else 0
+ranks: null  # max(gpus, 1)
+filter: none  # none, paper, or class names: [dog,truck]
+decoder: pil
+phase: train
+sharding: auto
+rect: false
+cache: warm
+shuffle: true
+seed: 0
+
+repeats: 5
+timeout_s: 300.0  # without progress
+max_trials: 10000
+out: null  # a new dated folder under results/
+data_dir: null  # the user's cache folder

@@ -1,0 +1,1 @@
+factory: ???  # path/to/file.py:make or package.module:make

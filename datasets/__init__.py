@@ -1,0 +1,1 @@
+"""Sources of images, their prepared form, and the work that every loader does on them."""

@@ -1,0 +1,52 @@
+"""Folders of prepared data that exist whole or not at all."""
+
+import errno
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from loaderbench.datasets.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
+    """Return `folder`, first filling it through `build` unless that was done. Of two callers, one builds, one waits."""
+    if folder.is_dir():
+        return folder
+    partial = folder.with_name(f"{folder.name}.partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_name(f"{folder.name}.lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for another run that is preparing %s", folder.name)
+            held = lock.acquire()
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder.parent} ({error.strerror}): set data_dir to another place.") from None
+    with held:
+        if folder.is_dir():
+            return folder
+        try:
+            shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise UsageError(f"The disk under {folder.parent} is full: free space or set data_dir.") from None
+            raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder

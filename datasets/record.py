@@ -1,0 +1,30 @@
+"""The one form in which every source hands over a sample."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Task = Literal["classification", "detection"]
+ImageFormat = Literal["jpeg", "png"]
+Ints = NDArray[np.int64]
+Boxes = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """An encoded image with its label or its boxes.
+
+    `id` counts from 0 in the order of the source. The image is upright, 8-bit, and RGB or grey. Labels index the
+    dataset's classes; `label` is -1 in a detection set. A box is (x1, y1, x2, y2) in pixels.
+    """
+
+    id: int
+    image: bytes
+    format: ImageFormat
+    width: int
+    height: int
+    label: int = -1
+    boxes: Boxes = field(default_factory=lambda: np.zeros((0, 4), np.float32))
+    box_labels: Ints = field(default_factory=lambda: np.zeros(0, np.int64))

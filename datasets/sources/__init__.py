@@ -1,0 +1,1 @@
+"""One module per source, each yielding the same records."""

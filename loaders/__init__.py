@@ -1,0 +1,1 @@
+"""The adapter contract, and one module per library."""

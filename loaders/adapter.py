@@ -1,0 +1,69 @@
+"""The contract between loaderbench and a data-loading library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.spec import LoaderSpec
+
+Knobs = Mapping[str, Any]
+PLAIN_FILES = "files"
+
+
+@dataclass(frozen=True)
+class Support:
+    """What a library can do. The conformance suite checks each claim; anything else is `unsupported`."""
+
+    filter: Literal["index", "query", "scan"] | None  # how it selects by class
+    detection: bool = True
+    ranks: bool = True
+    remote: bool = True
+    subsets: bool = True  # delivers just `spec.subset`
+    ordered: bool = False  # without shuffling, its batches are consecutive runs of `spec.ids()`
+
+
+class Adapter(ABC):
+    """Writes a library's format and opens its loader. It times nothing and knows no dataset by name.
+
+    The module must import without its library or torch: import those inside the methods.
+    """
+
+    package: ClassVar[Package]
+    supports: ClassVar[Support]
+    format: ClassVar[str] = PLAIN_FILES  # a name for what `write` writes; change it when the layout changes
+    format_knobs: ClassVar[tuple[str, ...]] = ()  # the knobs that `write` reads
+    knobs: ClassVar[Knobs] = {}  # the defaults of an adapter from another package; ours are in conf/loader/
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        """Store the records, their bytes unchanged, in an empty folder that will be moved and uploaded."""
+        raise NotImplementedError(f"{type(self).__name__} names the format {self.format!r}, so it must define write()")
+
+    @abstractmethod
+    def open(self, spec: LoaderSpec) -> Iterable[Mapping[str, Any]]:
+        """A loader whose every iteration is the next epoch: this rank's share, once, as `spec.work` describes.
+
+        Filter and shard before decoding. Raise `Unsupported` rather than do less. A `close()` on the loader is called.
+        """
+
+    def check(self, knobs: Knobs) -> None:  # noqa: B027
+        """Raise `UsageError` for a value that makes no sense. Types and signs have been checked."""
+
+    def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
+        """The most decoded batches that can be ready or under way; warm-up outlasts them."""
+        return workers * int(knobs.get("prefetch", 2))
+
+    def decoder(self, spec: LoaderSpec) -> str:
+        """Who decodes: the shared decoder, unless the library has its own."""
+        return spec.work.decoder
+
+    def pixel_tolerance(self, spec: LoaderSpec) -> float:
+        """The mean difference from the shared work that `verify` allows in an image, in 255ths."""
+        return 2.0
+
+    def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
+        """The most samples an epoch that the library drops, and repeats, by design to give several ranks equal shares."""
+        return 0, 0

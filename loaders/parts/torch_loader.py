@@ -1,0 +1,25 @@
+"""PyTorch's DataLoader, set up alike for the many libraries that are built on it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from loaderbench.loaders.spec import LoaderSpec
+
+
+def loader_options(spec: LoaderSpec) -> dict[str, Any]:
+    """DataLoader's arguments, from the spec and the knobs `prefetch` and `persistent_workers`."""
+    options = {
+        "batch_size": spec.batch_size,
+        "num_workers": spec.workers,
+        "collate_fn": spec.work.collate,
+        "pin_memory": spec.pin_memory,
+    }
+    if spec.workers:
+        options |= {"prefetch_factor": spec.knobs["prefetch"], "persistent_workers": spec.knobs["persistent_workers"]}
+    return options
+
+
+def data_loader(dataset: Any, spec: LoaderSpec, **options: Any) -> Iterable[Any]:
+    from torch.utils.data import DataLoader
+
+    return DataLoader(dataset, **loader_options(spec) | options)

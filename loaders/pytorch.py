@@ -1,0 +1,18 @@
+"""PyTorch's DataLoader over one file or object per image."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from loaderbench.loaders.adapter import Adapter, Support
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.parts.torch_loader import data_loader
+
+
+class PyTorch(Adapter):
+    package = Package("torch", modules=("torch.utils.data",))
+    supports = Support(filter="index", ordered=True)
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        return data_loader(PlainFiles(spec), spec, sampler=EpochSampler(spec))

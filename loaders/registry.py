@@ -1,0 +1,49 @@
+"""Adapters by name: the modules beside this one, and those that other packages offer as entry points."""
+
+import importlib
+import inspect
+import pkgutil
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from loaderbench.datasets import factory
+from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.loaders.adapter import Adapter
+
+ENTRY_POINT_GROUP = "loaderbench.adapters"
+_CONTRACT = {"adapter", "package", "registry", "spec"}
+
+
+def adapter_names() -> list[str]:
+    return [*_built_in(), *_plugged_in()]
+
+
+@cache
+def find_adapter(name: str, reference: str | None = None) -> Adapter:
+    """The adapter of that name, or the class at `reference` (the key `loader.adapter`) in its place."""
+    if reference:
+        found = factory.load(reference)
+    elif name in _built_in():
+        module = importlib.import_module(f"loaderbench.loaders.{name}")
+        classes = (value for _, value in inspect.getmembers(module, inspect.isclass))
+        (found,) = (cls for cls in classes if issubclass(cls, Adapter) and cls.__module__ == module.__name__)
+    elif name in _plugged_in():
+        found = _plugged_in()[name].load()
+    else:
+        raise unknown("loader", name, adapter_names())
+    adapter = found()
+    if not isinstance(adapter, Adapter):
+        raise UsageError(f"{reference or name} must be a subclass of loaderbench's Adapter.")
+    return adapter
+
+
+@cache
+def _built_in() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return [module.name for module in modules if not module.ispkg and module.name not in _CONTRACT]
+
+
+@cache
+def _plugged_in() -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP) if point.name not in _built_in()}

@@ -1,0 +1,55 @@
+"""What an adapter is asked to deliver."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loaderbench.datasets.location import Location
+from loaderbench.datasets.manifest import Manifest
+from loaderbench.datasets.record import Ints
+
+if TYPE_CHECKING:
+    from loaderbench.datasets.work import Work
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Spec:
+    """What a user's own loader or model is told. `batch_size` and `workers` are per rank."""
+
+    batch_size: int
+    workers: int
+    rank: int = 0
+    world_size: int = 1
+    seed: int = 0  # the same on every rank
+    shuffle: bool = True
+    phase: str = "train"
+    device: str = "cpu"
+
+    @property
+    def pin_memory(self) -> bool:
+        return self.device.startswith("cuda")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoaderSpec(Spec):
+    """A `Spec`, and the data. It can be pickled.
+
+    When loaderbench deals out the samples itself (`sharding`, `rect`), it lists this rank's in `subset` and gives a
+    `world_size` of 1.
+    """
+
+    knobs: Mapping[str, Any]  # from conf/loader/NAME.yaml
+    location: Location  # of what `Adapter.write` wrote
+    files: tuple[str, ...]  # its keys, sorted; empty for the plain files, whose keys the manifest has
+    manifest: Manifest
+    work: "Work"
+    scratch: Path  # an empty folder for the library's caches, common to the host's ranks and gone after the trial
+    classes: tuple[int, ...] | None = None  # keep the images that show one of these; they keep all their boxes
+    subset: Ints | None = None  # already filtered
+
+    def ids(self) -> Ints:
+        """The samples of an epoch, before they are split over `world_size` ranks."""
+        return self.manifest.select(self.classes) if self.subset is None else self.subset

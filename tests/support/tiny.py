@@ -1,0 +1,42 @@
+"""Small datasets for tests. The pictures are smooth and all different, so that resizing and mix-ups both show."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from loaderbench.datasets.prepared import write_prepared
+from loaderbench.datasets.record import Record
+
+CLASSES = ["ant", "bee", "cat", "dog", "eel"]
+
+
+def picture(seed, width=32, height=32):
+    corners = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), dtype=np.uint8)
+    return Image.fromarray(corners).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def encode(image, format="jpeg"):
+    buffer = io.BytesIO()
+    image.save(buffer, format, quality=95)
+    return buffer.getvalue()
+
+
+def image_folder(root, count=23):
+    for index in range(count):
+        path = root / CLASSES[index % len(CLASSES)] / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encode(picture(index)))
+    return root
+
+
+def prepared(folder, task="classification", count=23):
+    def record(id):
+        if task == "classification":
+            return Record(id, encode(picture(id)), "jpeg", 32, 32, id % len(CLASSES))
+        width, height = 40 + id % 7 * 5, 40 + id % 5 * 9
+        boxes = np.array([[2 + n, 3 + n, 20 + 4 * n, 30 + n] for n in range(id % 3)], np.float32).reshape(-1, 4)
+        labels = (id + np.arange(len(boxes))) % len(CLASSES)
+        return Record(id, encode(picture(id, width, height)), "jpeg", width, height, -1, boxes, labels)
+
+    return write_prepared(folder, task, CLASSES, map(record, range(count)))
