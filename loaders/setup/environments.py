@@ -1,7 +1,8 @@
 """Which interpreter runs a library, and which version it has."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import metadata
 
 from loaderbench.datasets.errors import Unavailable
@@ -12,6 +13,7 @@ from loaderbench.loaders.package import Package
 class Installation:
     python: str
     version: str
+    environment: Mapping[str, str] = field(default_factory=dict)  # variables to add when starting `python`
 
 
 def locate(name: str, package: Package, python: str | None = None) -> Installation:
