@@ -21,6 +21,7 @@ class Support:
     filter: Literal["index", "query", "scan"] | None  # how it selects by class
     detection: bool = True
     ranks: bool = True
+    local: bool = True
     remote: bool = True
     subsets: bool = True  # delivers just `spec.subset`
     ordered: bool = False  # without shuffling, its batches are consecutive runs of `spec.ids()`
