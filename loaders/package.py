@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Package:
     distribution: str  # whose version is the row's `loader_version`
     modules: tuple[str, ...]  # imported before the clock starts

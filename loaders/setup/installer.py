@@ -1,0 +1,80 @@
+"""Installing a library with pip, leaving the user's torch as it is."""
+
+import importlib
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from packaging.requirements import Requirement
+
+from loaderbench.datasets.errors import Unavailable
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.setup import isolated, pins
+from loaderbench.loaders.setup.environments import Installation, locate
+
+log = logging.getLogger(__name__)
+
+KEPT = ("torch", "torchvision")
+SHOWN_LINES = 25
+
+
+class InstallFailed(Exception):
+    """pip gave up. The message ends with its last words."""
+
+
+def install(name: str, package: Package) -> Installation:
+    """Install what is missing. Raises `Unavailable` if this machine cannot, and `InstallFailed` if pip does not."""
+    try:
+        found = locate(name, package)
+    except Unavailable:
+        if not pins.pins(package) or pins.obstacle(package):
+            raise
+    else:
+        log.info("%s %s is already installed.", package.distribution, found.version)
+        return found
+    if find_spec("pip") is None:
+        raise Unavailable(f"This environment has no pip: run `{shlex.quote(sys.executable)} -m ensurepip`.")
+    if package.isolated:
+        log.info("Installing %s into an environment of its own…", package.distribution)
+        isolated.create(package, lambda python: _fill(python, package, pins.pins(package), KEPT))
+    else:
+        log.info("Installing %s…", package.distribution)
+        _fill(Path(sys.executable), package, pins.absent(package), (*KEPT, "numpy"))
+    importlib.invalidate_caches()
+    found = locate(name, package)
+    log.info("Installed %s %s.", package.distribution, found.version)
+    return found
+
+
+def _fill(python: Path, package: Package, wanted: Sequence[Requirement], kept: Collection[str]) -> None:
+    alone = {Requirement(text) for text in package.without_dependencies}
+    with TemporaryDirectory(prefix="loaderbench-install-") as scratch:
+        constraints = Path(scratch, "constraints.txt")
+        constraints.write_text("".join(f"{name}=={version}\n" for name in kept if (version := pins.version_of(name))))
+        variables = package.build_environment(Path(scratch)) if package.build_environment else {}
+        if first := [str(pin) for pin in wanted if pin not in alone]:
+            _pip(python, ["--constraint", str(constraints), *first], variables)
+        if last := [str(pin) for pin in wanted if pin in alone]:
+            _pip(python, ["--no-deps", *last], variables)
+
+
+def _pip(python: Path, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+    # Without bytecode, every trial would compile the library again where Python may not write it.
+    command = [str(python), "-P", "-m", "pip", "install", "--compile", "--no-input", "--disable-pip-version-check"]
+    done = subprocess.run(
+        [*command, *arguments],
+        env={**os.environ, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        last_words = "\n".join(done.stdout.splitlines()[-SHOWN_LINES:])
+        raise InstallFailed(f"pip ended with status {done.returncode}:\n{last_words}")
