@@ -50,3 +50,13 @@ def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def require_space(folder: Path, nbytes: int, purpose: str, remedy: str) -> None:
+    """Refuse at once what would fill the disk later."""
+    free = shutil.disk_usage(folder).free
+    if nbytes > free:
+        raise UsageError(
+            f"{purpose} needs about {nbytes / 1e9:,.2f} GB, but {folder.parent} has {free / 1e9:,.2f} GB free: "
+            f"set data_dir to a larger disk, or {remedy}."
+        )

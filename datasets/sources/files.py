@@ -1,0 +1,82 @@
+"""A user's files: finding them, telling when they have changed, and which split they belong to."""
+
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from loaderbench.datasets.errors import UsageError, unknown
+
+LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db"}
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "eval", "test", "testing")}
+
+Stamp = tuple[int, int, int, int]
+MISSING: Stamp = (0, 0, 0, 0)
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """Size first. Any write changes the ctime, which unlike the mtime cannot be set back."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def is_litter(name: str) -> bool:
+    """Hidden, or left behind by an operating system or a notebook."""
+    return name.startswith(".") or name.lower() in LITTER
+
+
+def is_split(name: str) -> bool:
+    return any(name.lower() in names for names in SPLIT_NAMES.values())
+
+
+def choose_split(split: str, present: Collection[str]) -> str:
+    """The name that this data has for a split. Data with a single split serves both phases."""
+    if split in present:
+        return split
+    spelled = {name.lower(): name for name in present}
+    for name in SPLIT_NAMES.get(split, ()):
+        if name in spelled:
+            return spelled[name]
+    if split in SPLIT_NAMES and len(present) == 1:
+        return next(iter(present))
+    raise unknown("dataset.split", split, sorted(present))
+
+
+def require_phase(split: str, path: object) -> None:
+    """Data without splits serves both phases, but has no other split to offer."""
+    if split not in SPLIT_NAMES:
+        raise UsageError(f"{path} has no splits: leave out dataset.split={split}.")
+
+
+def listing(folder: str | Path, ours: Path) -> tuple[list[str], dict[str, Stamp]]:
+    """The names of the folders and the stamps of the files in `folder`, through links, without litter or `ours`."""
+    folders, files = [], {}
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise UsageError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    try:
+        for name in sorted(os.listdir(descriptor)):  # noqa: PTH208 (names relative to a descriptor resolve faster)
+            if is_litter(name):
+                continue
+            try:
+                status = os.stat(name, dir_fd=descriptor)
+            except OSError:  # a broken link, which is named later if it stands for an image
+                files[name] = MISSING
+                continue
+            if stat.S_ISREG(status.st_mode):
+                files[name] = stamp(status)
+            elif stat.S_ISDIR(status.st_mode) and not (ours.exists() and os.path.samestat(status, ours.stat())):
+                folders.append(name)
+    finally:
+        os.close(descriptor)
+    return folders, files
+
+
+def walk(folder: Path, ours: Path, above: frozenset[Path] = frozenset()) -> Iterator[tuple[Path, dict[str, Stamp]]]:
+    """Each folder from `folder` down, with its files. A link that leads back up is not followed."""
+    real = folder.resolve()
+    if not any(ancestor.is_relative_to(real) for ancestor in above):
+        folders, files = listing(folder, ours)
+        yield folder, files
+        for name in folders:
+            yield from walk(folder / name, ours, above | {real})

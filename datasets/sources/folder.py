@@ -1,0 +1,88 @@
+"""A user's own images, in a folder per class."""
+
+import hashlib
+import marshal
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.sources import files, images
+from loaderbench.datasets.sources.originals import Original, Originals
+from loaderbench.datasets.sources.sampling import fair_order
+from loaderbench.datasets.sources.source import Contents, Recipe
+
+LAYOUT = "expected PATH/CLASS/image.jpg, PATH/train/CLASS/image.jpg, or images straight in PATH"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folder(Originals):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.path:
+            raise UsageError(f"dataset=folder needs dataset.path: {LAYOUT}.")
+        if not os.path.isdir(self.path):  # noqa: PTH112 (pathlib raises where a parent cannot be searched)
+            raise UsageError(f"dataset.path {self.path} is not a folder: {LAYOUT}.")
+
+    def recipe(self, split: str, data_dir: Path) -> Recipe:
+        root, siblings = _find_split(Path(self.path), split, data_dir)
+        # Both phases number the classes alike, even if one of them lacks a class.
+        classes = sorted({name for folder in {root, *siblings} for name in files.listing(folder, data_dir)[0]})
+        state = hashlib.sha256()
+        for folder, stamps in files.walk(root, data_dir):
+            state.update(marshal.dumps((str(folder), stamps), 2))  # this version writes equal values alike
+        return Recipe((state.hexdigest(), classes, self.settings), lambda: self._read(root, classes, data_dir))
+
+    def _read(self, root: Path, classes: list[str], data_dir: Path) -> Contents:
+        labels = {name: label for label, name in enumerate(classes)}
+        found: list[Original] = []
+        loose: list[Original] = []
+        for folder, stamps in files.walk(root, data_dir):
+            if folder == root:
+                loose += _images(folder, stamps, 0)
+            else:
+                found += _images(folder, stamps, labels[folder.relative_to(root).parts[0]])
+        if not found and not loose:
+            raise UsageError(f"There is no image in {root}: {LAYOUT}.")
+
+        notes = []
+        if not found:
+            found, classes = loose, [root.name]
+        elif loose:
+            notes.append(f"Left out {len(loose):,} of the images in {root}, which are in no class's folder.")
+        classes = [os.fsencode(name).decode(errors="backslashreplace") for name in classes]
+        used = {original.label for original in found}
+        if empty := [name for label, name in enumerate(classes) if label not in used]:
+            names = ", ".join(empty[:10]) + (", …" if len(empty) > 10 else "")
+            notes.append(f"Empty classes in {root}, which keep their labels: {names}.")
+
+        count = self.count_from(len(found), root)
+        found = [found[index] for index in fair_order([original.label for original in found])]
+        nbytes = sum(original.nbytes for original in found[:count])
+        return Contents(classes, count, nbytes, self.records(found, notes), notes)
+
+
+def _find_split(path: Path, split: str, data_dir: Path) -> tuple[Path, list[Path]]:
+    """The folder that holds this split's classes, and those of both phases."""
+    folders, _ = files.listing(path, data_dir)
+    splits = [name for name in folders if files.is_split(name)]
+    if not splits or (len(splits) == 1 and len(folders) > 1):  # beside `bus` and `car`, `train` is a class
+        files.require_phase(split, path)
+        return path, []
+    chosen = split if split in folders else files.choose_split(split, splits)
+    return path / chosen, [path / name for name in splits if not name.lower().startswith("test")]
+
+
+def _images(folder: Path, stamps: dict[str, files.Stamp], label: int) -> Iterator[Original]:
+    for name, (nbytes, *_) in stamps.items():
+        if name.lower().endswith(images.SUFFIXES) or _starts_like_an_image(folder / name):
+            yield Original(f"{folder}/{name}", nbytes, label)
+
+
+def _starts_like_an_image(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            return bool(images.SIGNATURE.match(stream.read(16)))
+    except OSError:
+        return False

@@ -1,0 +1,120 @@
+"""Settle an image's oddities once, so that every library and decoder gets the same pixels from it."""
+
+import io
+import re
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+
+from loaderbench.datasets.record import ImageFormat
+
+# A file with one of these suffixes must be an image. Any other is one if it starts like one.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif", ".jxl"),
+)
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*", re.DOTALL)
+# Not all that Pillow knows: some of its readers start other programs.
+READERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
+QUALITY = 95
+PNG_BIT_DEPTH = 24  # its offset in the file
+
+
+class BadImage(Exception):
+    """The message says what is wrong with the file."""
+
+
+class TooLarge(BadImage):
+    pass
+
+
+class Settled(NamedTuple):
+    encoded: bytes
+    format: ImageFormat
+    width: int
+    height: int
+    converted: bool
+    orientation: int  # the EXIF orientation that was applied; 1 is none
+
+
+def encode(image: Image.Image, format: ImageFormat, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def settle(encoded: bytes, max_pixels: int) -> Settled:
+    """An upright JPEG or PNG of 8-bit RGB or grey keeps its bytes. Anything else is converted to one."""
+    if not encoded:
+        raise BadImage("the file is empty")
+    pillows_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # ours takes its place
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about metadata, which no loader reads
+            return _settle(encoded, max_pixels)
+    except BadImage:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("not an image in a format that can be read") from None
+    except Exception as error:  # a damaged file can raise nearly anything in Pillow's parsers
+        raise BadImage(str(error) or type(error).__name__) from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+
+
+def _open(encoded: bytes) -> Image.Image:
+    Image.init()
+    return Image.open(io.BytesIO(encoded), formats=[reader for reader in READERS if reader in Image.OPEN])
+
+
+def _settle(encoded: bytes, max_pixels: int) -> Settled:
+    image = _open(encoded)
+    width, height = image.size
+    if width * height > max_pixels:
+        raise TooLarge(f"{width}x{height} pixels are more than the limit of {max_pixels:,} (dataset.max_pixels)")
+    is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+    orientation = _orientation(image)
+    if orientation == 1 and image.mode in ("RGB", "L") and (is_jpeg or _is_plain_png(image, encoded)):
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, but several times faster
+        image.load()
+        return Settled(encoded, "jpeg" if is_jpeg else "png", width, height, False, 1)
+
+    image.load()
+    upright = _eight_bits(image if orientation == 1 else ImageOps.exif_transpose(image))
+    upright.info = {}
+    if is_jpeg:  # as a PNG, a photograph would be several times larger and slower to decode than the user's own
+        subsampling = max(0, JpegImagePlugin.get_sampling(image))
+        encoded = encode(upright, "jpeg", quality=QUALITY, subsampling=subsampling)
+    else:
+        encoded = encode(upright, "png")
+    return Settled(encoded, "jpeg" if is_jpeg else "png", *upright.size, True, orientation)
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "PNG":
+        image.load()  # its EXIF may follow the pixels, and damage to those must not pass for damaged EXIF
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, OSError):
+        return 1
+    return int(orientation) if orientation is not None and orientation in range(2, 9) else 1
+
+
+def _is_plain_png(image: Image.Image, encoded: bytes) -> bool:
+    # Pillow calls 16-bit colour "RGB" too, and forgives bad checksums that other decoders refuse.
+    if image.format != "PNG" or encoded[PNG_BIT_DEPTH] != 8 or {"transparency", "loop"} & image.info.keys():
+        return False
+    try:
+        _open(encoded).verify()
+    except (SyntaxError, OSError):
+        return False
+    return True
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
+        white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
+        return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")

@@ -1,0 +1,89 @@
+"""`map` on all cores: in order, with bounded memory, and with workers that end when their parent does."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import TypeVar
+
+from loaderbench.datasets.errors import UsageError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CHUNK_ITEMS = 256
+CHUNK_BYTES = 1_000_000
+MAX_WORKERS = 32  # one process writes the results, and more than this would only wait for it
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Iterable[Item], nbytes: Callable[[Item], int]
+) -> Generator[Result, None, None]:
+    """`nbytes` forecasts the size of an item's result, so that large ones travel in small chunks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chunks = _chunks(items, nbytes)
+    first = list(islice(chunks, min(cores, MAX_WORKERS)))
+    if len(first) < 2:
+        yield from map(function, chain.from_iterable(chain(first, chunks)))
+        return
+    pool = _start(len(first))
+    pending: deque[Future[list[Result]]] = deque()
+    try:
+        for chunk in chain(first, chunks):
+            pending.append(pool.submit(_apply, function, chunk))
+            if len(pending) > 2 * len(first):
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    except BrokenProcessPool:
+        raise UsageError(
+            "A process that was preparing images died, most likely for lack of memory: free some, or use fewer cores "
+            "(taskset)."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _chunks(items: Iterable[Item], nbytes: Callable[[Item], int]) -> Iterator[list[Item]]:
+    chunk: list[Item] = []
+    total = 0
+    for item in items:
+        chunk.append(item)
+        total += nbytes(item)
+        if len(chunk) == CHUNK_ITEMS or total >= CHUNK_BYTES:
+            yield chunk
+            chunk, total = [], 0
+    if chunk:
+        yield chunk
+
+
+def _apply(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
+    return [function(item) for item in chunk]
+
+
+def _start(workers: int) -> ProcessPoolExecutor:
+    # Forked, because the other start methods run the caller's script again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow, (os.getpid(),))
+    # The first task forks all workers. They inherit the mask, so Ctrl-C reaches the parent alone.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        pool.submit(int)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pool
+
+
+def _follow(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()
