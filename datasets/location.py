@@ -1,10 +1,21 @@
 """Where a loader reads from: a local folder, or a prefix in an S3 store."""
 
+import io
 import os
+import threading
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
+
+ATTEMPTS = 5
+
+_locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
+
+
+def is_loopback(endpoint: str | None) -> bool:
+    return urlsplit(endpoint or "").hostname in ("127.0.0.1", "localhost", "::1")
 
 
 @dataclass(frozen=True)
@@ -17,9 +28,11 @@ class S3Access:
     region: str = "us-east-1"
     endpoint: str | None = None
 
-    def client(self) -> Any:
+    def client(self, attempts: int = ATTEMPTS) -> Any:
         """This process's boto3 client. A forked worker must not share its parent's connections."""
-        return _client(self, os.getpid())
+        pid = os.getpid()
+        with _locks.setdefault(pid, threading.Lock()):
+            return _client(self, attempts, pid)
 
     def environment(self) -> dict[str, str]:
         """The same access, for libraries that read it from the environment."""
@@ -30,21 +43,26 @@ class S3Access:
             "AWS_REGION": self.region,
             "AWS_DEFAULT_REGION": self.region,
             "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
         }
         return {name: value for name, value in values.items() if value}
 
 
 @cache
-def _client(access: S3Access, pid: int) -> Any:
+def _client(access: S3Access, attempts: int, pid: int) -> Any:
     import boto3
     from botocore.config import Config
 
+    # Many compatible stores reject the checksums that boto3 has added to every upload since 1.36.
+    is_plain = access.endpoint and "request_checksum_calculation" in Config.OPTION_DEFAULTS
     config = Config(
-        retries={"mode": "standard", "max_attempts": 5},
+        retries={"mode": "standard", "total_max_attempts": attempts},
         connect_timeout=10,
         read_timeout=30,
         max_pool_connections=64,
         s3={"addressing_style": "path" if access.endpoint else "auto"},
+        proxies={} if is_loopback(access.endpoint) else None,
+        **({"request_checksum_calculation": "when_required"} if is_plain else {}),
     )
     session = boto3.Session(access.access_key, access.secret_key, access.token, access.region)
     return session.client("s3", endpoint_url=access.endpoint, config=config)
@@ -67,10 +85,56 @@ class Location:
     def open(self, key: str) -> IO[bytes]:
         if self.s3 is None:
             return Path(self.url(key)).open("rb")
-        bucket, full_key = self.bucket_and_key(key)
-        body: IO[bytes] = self.s3.client().get_object(Bucket=bucket, Key=full_key)["Body"]
-        return body
+        return io.BufferedReader(_Download(self.s3.client(), *self.bucket_and_key(key)), 2**16)
 
     def read(self, key: str) -> bytes:
         with self.open(key) as stream:
             return stream.read()
+
+
+class _Download(io.RawIOBase):
+    """An object's bytes. boto3 retries a request, but not a body that breaks off: this asks for the rest, or raises."""
+
+    body: Any = None
+
+    def __init__(self, client: Any, bucket: str, key: str) -> None:
+        self.client, self.bucket, self.key = client, bucket, key
+        reply = client.get_object(Bucket=bucket, Key=key)
+        self.body, self.size, self.version = reply["Body"], reply["ContentLength"], reply["ETag"]
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._next(None), b""))
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._next(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if self.body is not None:
+            self.body.close()
+        super().close()
+
+    def _next(self, most: int | None) -> bytes:
+        if self.position == self.size:
+            return b""
+        cause = None
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                self.body.close()
+                rest = {"Range": f"bytes={self.position}-", "IfMatch": self.version}
+                self.body = self.client.get_object(Bucket=self.bucket, Key=self.key, **rest)["Body"]
+            try:
+                data: bytes = self.body.read(most)
+            except Exception as error:  # botocore's, urllib3's or the socket's, depending on their versions
+                cause = error
+                continue
+            if data:
+                self.position += len(data)
+                return data
+        where = f"s3://{self.bucket}/{self.key}"
+        raise OSError(f"The connection broke off {ATTEMPTS} times at byte {self.position} of {where}: {cause}")

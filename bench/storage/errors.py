@@ -1,0 +1,46 @@
+"""Why a store could not be used, in the user's terms."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from loaderbench.storage.secrets import scrub
+
+KEYS = "check storage.access_key and storage.secret_key, the AWS variables or storage.profile"
+CAUSES = {
+    "InvalidAccessKeyId": f"Wrong access key for {{place}} ({{code}}): {KEYS}.",
+    "SignatureDoesNotMatch": f"Wrong secret key for {{place}} ({{code}}): {KEYS}.",
+    "ExpiredToken": "The credentials for {place} have expired ({code}): sign in again.",
+    "AccessDenied": "Access to {place} is denied ({code}): the key must be allowed to list, read and write there.",
+    "NoSuchBucket": "The bucket of {place} does not exist ({code}): create it or correct storage.url.",
+    "XMinioStorageFull": "The disk behind {place} is full ({code}): free space or set data_dir.",
+}
+
+
+class StorageError(Exception):
+    """The store could not be started, reached or filled. The message names the cause."""
+
+
+@contextmanager
+def explained(place: str) -> Iterator[None]:
+    """Turn boto3's errors about `place` into a StorageError."""
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (Boto3Error, BotoCoreError, ClientError, OSError) as error:
+        raise StorageError(scrub(_cause(error, place))) from None
+
+
+def _cause(error: BaseException, place: str) -> str:
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, ConnectionRefusedError):
+            return f"Connection refused by {place}: start the server or correct storage.endpoint."
+        if isinstance(reply := getattr(link, "response", None), dict) and "Error" in reply:
+            code, status = reply["Error"].get("Code"), reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            if code in CAUSES:
+                return CAUSES[code].format(place=place, code=code)
+            return f"The server of {place} replied {status}: {link}"
+        link = link.__cause__ or link.__context__
+    return f"Cannot use {place}: {error}"

@@ -1,0 +1,139 @@
+"""The way from one trial to its data, and what was seen along it."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loaderbench.datasets.location import Location
+from loaderbench.storage.disk import DiskReads
+from loaderbench.storage.proxy import Proxy
+from loaderbench.storage.relay import Counts, Shape
+from loaderbench.storage.server import Server
+
+CACHE_TOLERANCE = 0.05
+BUSY_PROXY = 0.8  # of the one core that it can use
+BUSY_MACHINE = 0.25  # of all cores, for server and proxy together
+SHORTEST_S = 0.5  # over less traffic than this, shares of CPU time are noise
+
+
+@dataclass
+class Link:
+    """Ask it once the trial has ended: the first question fixes the counts."""
+
+    location: Location
+    cache: str
+    cached_share: float | None = None
+    disk: DiskReads | None = None
+    server: Server | None = None
+    proxy: Proxy | None = None
+    shape: Shape | None = None
+    _counts: Counts | None = field(default=None, init=False)
+    _server_cpu_s: float | None = field(default=None, init=False)
+    _is_settled: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self._server_cpu_before = self.server.cpu_s() if self.server else None
+
+    def settle(self) -> Counts | None:
+        if not self._is_settled:
+            self._is_settled = True
+            self._counts = self.proxy.counts() if self.proxy else None
+            if self.server and self._server_cpu_before is not None and (now := self.server.cpu_s()) is not None:
+                self._server_cpu_s = now - self._server_cpu_before
+        return self._counts
+
+    def fetched(self, start: float, end: float) -> int | None:
+        """Bytes that came from storage between two instants of time.monotonic(), or None if they were not counted."""
+        source = self.settle() or self.disk
+        if source is None:
+            return None
+        floor = self.disk.timeline[0][1] if self.disk else 0
+
+        def total_by(instant: float) -> int:
+            passed = bisect_right(source.timeline, instant, key=lambda point: point[0])
+            return source.timeline[passed - 1][1] if passed else floor
+
+        return total_by(end) - total_by(start)
+
+    def cells(self) -> dict[str, float]:
+        counts = self.settle()
+        cells = {"cached_share": self.cached_share, "server_cpu_s": self._server_cpu_s}
+        if counts:
+            cells["requests"] = counts.requests
+            cells["transferred_mb"] = counts.timeline[-1][1] / 1e6 if counts.timeline else 0.0
+            cells["proxy_cpu_s"] = counts.cpu_s
+            if self.shape and counts.requests:
+                cells["rtt_ms"] = 1000 * (counts.held_s / counts.requests + (counts.handshake_s or 0))
+        return {column: value for column, value in cells.items() if value is not None}
+
+    def warnings(self) -> list[str]:
+        counts = self.settle()
+        warnings = list(self._cache_warnings())
+        if counts and counts.requests and counts.timeline:
+            warnings += [*self._load_warnings(counts), *self._link_warnings(counts)]
+        return warnings
+
+    def trouble(self) -> str | None:
+        """What went wrong on the storage's side, to go with a failed trial's own message."""
+        counts = self.settle()
+        causes = []
+        if self.server and (death := self.server.death()):
+            causes.append(f"the MinIO server died ({death})")
+        if self.proxy and counts is None:
+            causes.append("the proxy died")
+        if counts:
+            causes += [f"{times} of the connections to it failed ({why})" for why, times in counts.unreachable.items()]
+            causes += [
+                f"{times} of its replies were {code}" for code, times in counts.statuses.items() if code >= "400"
+            ]
+        return f"Storage: {'; '.join(causes)}." if causes else None
+
+    def _cache_warnings(self) -> Iterator[str]:
+        share = self.cached_share
+        if self.cache == "warm":
+            if share is not None and share < 1 - CACHE_TOLERANCE:
+                yield f"Only {share:.0%} of the data stayed in memory: lower dataset.samples, or use cache=cold"
+        elif self.location.s3 and not self.server:
+            yield "cache=cold cannot empty the caches of a server that runs elsewhere: empty them there"
+        elif share is None:
+            yield "cache=cold could not be checked: set data_dir to a folder of your own on a local disk"
+        elif share > CACHE_TOLERANCE:
+            yield (
+                f"{share:.0%} of the data stayed in memory despite cache=cold: "
+                "set data_dir to a real disk, and close programs that use the files"
+            )
+
+    def _load_warnings(self, counts: Counts) -> Iterator[str]:
+        seconds = counts.timeline[-1][0] - counts.timeline[0][0]
+        if seconds < SHORTEST_S:
+            return
+        if (busy := counts.cpu_s / seconds) > BUSY_PROXY:
+            remedy = "lower network.mbps" if self.shape else "set storage.count=false"
+            yield f"The proxy was a bottleneck, busy for {busy:.0%} of a core: {remedy}"
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if self._server_cpu_s and (taken := (self._server_cpu_s + counts.cpu_s) / seconds / cores) > BUSY_MACHINE:
+            yield (
+                f"The storage server was a bottleneck, taking {taken:.0%} of the {cores} cores with its proxy: "
+                "run it on another machine and set storage.endpoint"
+            )
+
+    def _link_warnings(self, counts: Counts) -> Iterator[str]:
+        if errors := {code: times for code, times in counts.statuses.items() if code >= "500" or code == "429"}:
+            yield (
+                f"{sum(errors.values())} of {counts.requests} requests were answered {' or '.join(errors)}, "
+                "and retries take time: measure again when the server is less busy"
+            )
+        if not (self.shape and self.shape.rtt_ms):
+            return
+        asked, held, server = (1000 * s / counts.requests for s in (counts.asked_s, counts.held_s, counts.server_s))
+        if held > 1.1 * asked:
+            yield (
+                f"The simulated round trip took {held:.1f} ms instead of {asked:.1f}, as the proxy had to wait "
+                "for a core: lower workers, or close other programs"
+            )
+        if server > max(asked / 2, 5):
+            yield (
+                f"The storage server was a bottleneck, adding {server:.0f} ms to each round trip of {asked:.0f} ms: "
+                "lower workers, or set storage.endpoint to a faster one"
+            )

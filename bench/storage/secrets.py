@@ -1,0 +1,90 @@
+"""Keeps credentials out of everything that is written down."""
+
+import os
+import re
+from urllib.parse import quote, unquote
+
+from loaderbench.datasets.errors import UsageError
+
+# In the environment, so that a launcher's jobs inherit them without a file.
+VARIABLES = {
+    "access_key": "LOADERBENCH_ACCESS_KEY",
+    "secret_key": "LOADERBENCH_SECRET_KEY",
+    "token": "LOADERBENCH_SESSION_TOKEN",
+}
+MASK = "***"
+SHORTEST = 6  # masking anything shorter would riddle ordinary words
+
+SECRET_NAME = re.compile(r"(SECRET|TOKEN|PASSWORD|(SECRET|ACCESS|API)_KEY|ACCESS_KEY_ID)$", re.IGNORECASE)
+SIGNED = re.compile(r"((?:Signature|Credential|Security-Token)=)[^\s&,'\"]+", re.IGNORECASE)
+USER_INFO = re.compile(r"(?<=://)[^\s/@]+@")
+# An AWS secret may hold slashes, so the password runs to the last @ of its URL.
+LOGIN = re.compile(r"(?<=://)([^:/@,]+)(?::((?:(?!://).)*))?@")
+
+_known: set[str] = set()
+
+
+def take_secrets(overrides: list[str]) -> list[str]:
+    """The overrides without their credentials, which move to this process's environment."""
+    taken: dict[str, str] = {}
+
+    def take(knob: str, value: str) -> None:
+        remember(value)
+        if taken.setdefault(knob, value) != value:
+            raise UsageError(f"Two different values of storage.{knob} were given: a run uses one set of keys.")
+
+    def take_login(match: re.Match[str]) -> str:
+        take("access_key", unquote(match[1]))
+        if match[2]:
+            take("secret_key", unquote(match[2]))
+        return ""
+
+    kept = []
+    for override in overrides:
+        key, _, value = override.partition("=")
+        group, _, knob = key.strip().lstrip("+").partition(".")
+        if group == "storage" and knob in VARIABLES:
+            take(knob, _plain(value))
+        elif group == "storage" and knob in ("url", "endpoint"):
+            kept.append(f"{key}={LOGIN.sub(take_login, value)}")
+        elif _holds_secret(group, knob, value):
+            remember(_plain(value))
+            raise UsageError(
+                f"{key} would put a credential into the result files: "
+                "use storage.access_key, storage.secret_key and storage.token, or the environment."
+            )
+        else:
+            kept.append(override)
+    os.environ.update({VARIABLES[knob]: value for knob, value in taken.items()})
+    return kept
+
+
+def remember(*secrets: str | None) -> None:
+    """Have `scrub` mask these from now on."""
+    _known.update(secret for secret in secrets if secret)
+
+
+def scrub(text: str) -> str:
+    """The text with every known secret masked, and whatever in a URL looks like one."""
+    secrets = _known | {os.environ[name] for name in os.environ if SECRET_NAME.search(name)}
+    forms = {form for secret in secrets if len(secret) >= SHORTEST for form in (secret, quote(secret, safe=""))}
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, MASK)
+    return SIGNED.sub(rf"\1{MASK}", USER_INFO.sub(f"{MASK}@", text))
+
+
+def _holds_secret(group: str, knob: str, value: str) -> bool:
+    if group == "storage" and not knob:  # a mapping: storage={secret_key:…}
+        return "@" in value or any(name in value for name in VARIABLES)
+    return group in ("storage", "hydra") and bool(SECRET_NAME.search(knob))
+
+
+def _plain(value: str) -> str:
+    """What Hydra would have made of a quoted value, or of a reference to the environment."""
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        value = value[1:-1]
+    if reference := re.fullmatch(r"\$\{oc\.env:(\w+)\}", value):
+        if reference[1] not in os.environ:
+            raise UsageError(f"The environment variable {reference[1]} is not set.")
+        return os.environ[reference[1]]
+    return value

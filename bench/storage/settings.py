@@ -1,0 +1,93 @@
+"""The knobs of `storage` and `network`, checked."""
+
+import math
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from loaderbench.config.settings import Choice
+from loaderbench.datasets.errors import UsageError
+from loaderbench.storage.relay import Shape
+from loaderbench.storage.secrets import scrub
+
+OWN_BUCKET = "loaderbench"
+LONGEST_MS = 10_000  # clients give up on a link that is slower
+
+
+@dataclass(frozen=True)
+class Store:
+    """An object store, and the place in it that is ours to write."""
+
+    name: str
+    bucket: str
+    prefix: str  # empty, or ends in a slash
+    endpoint: str | None
+    profile: str | None
+    region: str | None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name == "minio" and self.endpoint is None
+
+    @property
+    def may_create_bucket(self) -> bool:
+        return self.is_ours or (self.name, self.bucket, self.prefix) == ("minio", OWN_BUCKET, "")
+
+    @property
+    def url(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}"
+
+
+def read_store(storage: Choice) -> Store | None:
+    """None for the local disk."""
+    if storage.name == "local":
+        return None
+    url, endpoint, profile, region = (_text(storage, knob) for knob in ("url", "endpoint", "profile", "region"))
+    if url is None and storage.name != "minio":
+        raise UsageError(f"storage={storage.name} needs a place to write to: add storage.url=s3://bucket/prefix.")
+    place = re.fullmatch(r"s3://([A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9])(/.*)?", url or f"s3://{OWN_BUCKET}")
+    parts = [part for part in (place[2] or "").split("/") if part] if place else []
+    if place is None or {".", ".."} & set(parts):
+        raise UsageError(scrub(f"storage.url must look like s3://bucket/prefix, not {url!r}."))
+    if region is not None and not re.fullmatch(r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*", region):
+        raise UsageError(f"storage.region must look like us-east-1, not {region!r}.")
+    prefix = "".join(f"{part}/" for part in parts)
+    return Store(storage.name, place[1], prefix, endpoint and _endpoint(endpoint), profile, region)
+
+
+def read_shape(network: Choice) -> Shape | None:
+    """None for a direct link."""
+    if network.name == "direct":
+        return None
+    rtt, jitter, least = (_number(network, knob, 0, LONGEST_MS) or 0.0 for knob in ("rtt_ms", "jitter_ms", "min_ms"))
+    if rtt < least or (jitter and rtt == least):
+        raise UsageError(
+            f"A round trip of {rtt:g} ± {jitter:g} ms cannot have a minimum of {least:g} ms: "
+            "set network.rtt_ms above network.min_ms."
+        )
+    return Shape(rtt, jitter, least, _number(network, "mbps", 0.01, 1e6))
+
+
+def _text(storage: Choice, knob: str) -> str | None:
+    value = storage.knobs.get(knob)
+    return None if value in (None, "") else str(value)
+
+
+def _endpoint(endpoint: str) -> str:
+    try:
+        parts = urlsplit(endpoint)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch(r"\w+://[\w.:\[\]-]+/?", endpoint):
+        raise UsageError(scrub(f"storage.endpoint must look like http://host:9000, not {endpoint!r}."))
+    return f"{parts.scheme}://{parts.netloc}"
+
+
+def _number(network: Choice, knob: str, low: float, high: float) -> float | None:
+    value = network.knobs.get(knob)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or not low <= value <= high:
+        raise UsageError(f"network.{knob} must be a number from {low:g} to {high:,.0f}, not {value!r}.")
+    return float(value)

@@ -1,0 +1,142 @@
+"""Puts prepared data where a configuration wants it, and links each trial to it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from loaderbench.config.settings import Config
+from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.location import Location, S3Access, is_loopback
+from loaderbench.storage.credentials import Credentials, given_keys
+from loaderbench.storage.disk import DiskReads
+from loaderbench.storage.errors import StorageError
+from loaderbench.storage.link import Link
+from loaderbench.storage.pagecache import Pages, require_eviction
+from loaderbench.storage.proxy import Proxy
+from loaderbench.storage.relay import Shape
+from loaderbench.storage.server import Server
+from loaderbench.storage.settings import Store, read_shape, read_store
+from loaderbench.storage.upload import open_bucket, upload
+
+__all__ = ["Link", "StorageError", "Stores", "check_storage"]
+
+log = logging.getLogger(__name__)
+
+
+def check_storage(config: Config) -> None:
+    """Refuse wrong `storage` and `network` knobs, without touching a store."""
+    store, shape = read_store(config.storage), read_shape(config.network)
+    if store is None or store.is_ours:
+        return
+    given_keys()
+    if shape and not _can_relay(store.endpoint):
+        raise UsageError(
+            f"network={config.network.name} simulates a link to an http:// storage.endpoint that is reached without "
+            "a proxy: use storage=minio, or network=direct to measure the real link."
+        )
+
+
+class Stores:
+    """The stores of one sweep. A server starts when it is first needed, and ends with the block or the process."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.data_dir = data_dir
+        self._server: Server | None = None
+        self._credentials: dict[Store, Credentials] = {}
+        self._copies: dict[tuple[Store, Path], str] = {}
+        self._failures: dict[Store, str] = {}
+        self._pages: dict[Path, Pages] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_server()
+
+    def place(self, config: Config, folder: Path) -> Location:
+        """Where the folder's contents can be read. Call it before each trial: keys expire, and servers die."""
+        store = read_store(config.storage)
+        if config.cache == "cold" and (store is None or store.is_ours):
+            require_eviction()
+        if store is None:
+            return Location(str(folder))
+        if store in self._failures:
+            raise StorageError(self._failures[store])
+        try:
+            access = self._own_access(store) if store.is_ours else self._their_access(store)
+            if (store, folder) not in self._copies:
+                renew = (lambda: access) if store.is_ours else self._credentials[store].access
+                self._copies[store, folder] = upload(folder, store, renew)
+        except StorageError as error:
+            if store.is_ours and self._server and (death := self._server.death()):
+                raise StorageError(f"The MinIO server died during the upload ({death}).") from None
+            self._failures[store] = str(error)
+            raise
+        return Location(f"s3://{store.bucket}/{self._copies[store, folder]}", access)
+
+    @contextmanager
+    def link(self, config: Config, folder: Path, location: Location) -> Iterator[Link]:
+        """Around one trial: sets the cache's state, and puts a fresh proxy before the store."""
+        store, shape = read_store(config.storage), read_shape(config.network)
+        server = self._server if store and store.is_ours else None
+        share = disk = proxy = None
+        with ExitStack() as stack:
+            if store is None:
+                share = self._set_cache(config.cache, folder)
+                if config.cache == "cold" and (disk := DiskReads.beneath(folder)):
+                    stack.callback(disk.close)
+            elif server:
+                share = self._set_cache(config.cache, server.objects / location.root.removeprefix("s3://"))
+            access = location.s3
+            is_wanted = shape or config.storage.knobs.get("count", True)
+            if access and access.endpoint and is_wanted and _can_relay(access.endpoint):
+                proxy = stack.enter_context(closing(Proxy(access.endpoint, shape or Shape(), config.seed)))
+                location = replace(location, s3=replace(access, endpoint=proxy.endpoint))
+            link = Link(location, config.cache, share, disk, server, proxy, shape)
+            yield link
+            link.settle()
+
+    def _own_access(self, store: Store) -> S3Access:
+        if self._server and (death := self._server.death()):
+            log.warning("The MinIO server died (%s): starting it again", death)
+            self._stop_server()
+        self._server = self._server or Server(self.data_dir)
+        if not any(known == store for known, _ in self._copies):
+            open_bucket(store, self._server.access)
+        return self._server.access
+
+    def _their_access(self, store: Store) -> S3Access:
+        if store not in self._credentials:
+            credentials = Credentials(store)
+            credentials.region = open_bucket(store, credentials.access())
+            self._credentials[store] = credentials
+        return self._credentials[store].access()
+
+    def _stop_server(self) -> None:
+        if self._server:
+            self._server.close()
+        self._server = None
+        self._copies = {key: root for key, root in self._copies.items() if not key[0].is_ours}  # check them again
+        self._pages.clear()
+
+    def _set_cache(self, cache: str, folder: Path) -> float | None:
+        try:
+            if folder not in self._pages:
+                self._pages[folder] = Pages(folder)
+            return self._pages[folder].evict() if cache == "cold" else self._pages[folder].warm()
+        except OSError as error:
+            self._pages.pop(folder, None)
+            raise StorageError(f"Cannot read {error.filename} ({error.strerror}): remove {folder}.") from None
+
+
+def _can_relay(endpoint: str | None) -> bool:
+    """Our proxy cannot stand before TLS, nor reach a store that only the user's own proxy can."""
+    if endpoint is None or not endpoint.startswith("http://"):
+        return False
+    from urllib.request import getproxies, proxy_bypass
+
+    return is_loopback(endpoint) or "http" not in getproxies() or bool(proxy_bypass(urlsplit(endpoint).netloc))
