@@ -2,10 +2,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tiny
 from loaderbench.datasets.location import Location
 from loaderbench.loaders.parts.shards import Scan, deal, wanted
 from loaderbench.loaders.spec import LoaderSpec, Spec
