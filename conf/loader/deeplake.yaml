@@ -1,0 +1,2 @@
+prefetch: 2  # batches per worker
+persistent_workers: true

@@ -1,0 +1,105 @@
+"""Deep Lake 4: a columnar dataset, filtered by its query language and read by PyTorch's DataLoader."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loaderbench.datasets.location import Location
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.record import Ints, Record
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.indexed import EpochSampler
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
+
+if TYPE_CHECKING:
+    from loaderbench.datasets.work import Sample, Work
+
+COMMIT_BYTES = 64 * 2**20  # what is appended stays in memory until it is committed
+_NO_BOXES = np.zeros((0, 4), np.float32), np.zeros(0, np.int64)
+
+
+class DeepLake(Adapter):
+    package = Package("deeplake", modules=("deeplake",), calls_home=True)
+    supports = Support(filter="query", ordered=True)
+    format = "deeplake4"
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        import deeplake
+        from deeplake import types
+
+        columns = {"id": types.Int64(), "image": types.Image(sample_compression="jpeg")}
+        if data.manifest.task == "classification":
+            columns |= {"label": types.Int64()}
+        else:
+            columns |= {"boxes": types.Array("float32", 2), "box_labels": types.Array("int64", 1)}
+        dataset = deeplake.create(str(folder.absolute()))
+        for name, kind in columns.items():
+            dataset.add_column(name, kind)
+        for records in _runs(data):
+            dataset.append({name: [getattr(record, name) for record in records] for name in columns})
+            dataset.commit()
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        import deeplake
+
+        dataset = deeplake.open_read_only(spec.location.root, creds=_credentials(spec.location))
+        return data_loader(_Rows(dataset, spec.work), spec, sampler=EpochSampler(spec, _select(dataset, spec)))
+
+
+class _Rows:
+    """Like `dataset.pytorch()`, but it asks for a batch's rows together, so that Deep Lake fetches them at once."""
+
+    def __init__(self, dataset: Any, work: "Work") -> None:
+        self.dataset, self.work = dataset, work
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, rows: list[int]) -> list["Sample"]:
+        dataset, sample = self.dataset, self.work.sample
+        ids, images = dataset["id"][rows], dataset["image"].get_bytes(rows)
+        if self.work.task == "classification":
+            return [sample(*row, *_NO_BOXES) for row in zip(ids, images, dataset["label"][rows], strict=True)]
+        stored = zip(ids, images, dataset["boxes"][rows], dataset["box_labels"][rows], strict=True)
+        return [sample(id, image, -1, boxes, labels) for id, image, boxes, labels in stored]
+
+
+def _select(dataset: Any, spec: LoaderSpec) -> Ints:
+    """The rows to read. A row's number is its id."""
+    if spec.classes is None or spec.subset is not None:
+        return spec.ids()
+    if spec.work.task == "classification":
+        condition = f"label IN ({', '.join(f'{label:d}' for label in spec.classes)})"
+    else:
+        condition = " OR ".join(f"CONTAINS(box_labels, {label:d})" for label in spec.classes)
+    return np.sort(np.asarray(dataset.query(f"SELECT id WHERE {condition}")["id"][:], np.int64))
+
+
+def _credentials(location: Location) -> dict[str, str] | None:
+    if (access := location.s3) is None:
+        return None
+    values = {
+        "aws_access_key_id": access.access_key,
+        "aws_secret_access_key": access.secret_key,
+        "aws_session_token": access.token,
+        "aws_region": access.region,
+        "endpoint_url": access.endpoint,
+    }
+    return {name: value for name, value in values.items() if value}
+
+
+def _runs(records: Iterable[Record]) -> Iterator[Sequence[Record]]:
+    run: list[Record] = []
+    size = 0
+    for record in records:
+        run.append(record)
+        size += len(record.image)
+        if size >= COMMIT_BYTES:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
