@@ -1,0 +1,2 @@
+prefetch: 3  # batches in the sink
+downloads: 16  # requests under way at once, in threads beside the workers; remote storage only, and 1 with workers=0

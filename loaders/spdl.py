@@ -1,0 +1,64 @@
+"""SPDL: a pipeline of threads over one file or object per image."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.parts.running import Running
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class Spdl(Adapter):
+    package = Package(
+        "spdl", modules=("spdl.pipeline",), requirements=("spdl==0.8.0", "spdl-core==0.8.0", "spdl-io==0.8.0")
+    )
+    supports = Support(filter="index", ordered=True)
+
+    def check(self, knobs: Knobs) -> None:
+        for name in ("prefetch", "downloads"):
+            if knobs[name] < 1:
+                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
+
+    def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
+        # Before the sink: batches being gathered, queued, collated and pinned, and samples around the decoders.
+        return int(knobs["prefetch"]) + 7 + -(-(2 * max(workers, 1) + 3) // batch_size)
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        return Running(partial(_epoch, spec, PlainFiles(spec), EpochSampler(spec)))
+
+
+def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Generator[Any, None, None]:
+    import torch
+    from spdl.pipeline import PipelineBuilder
+
+    threads = max(spec.workers, 1)
+    downloads = spec.knobs["downloads"] if spec.workers else 1
+    order = "completion" if spec.shuffle else "input"
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as workers:
+        builder = PipelineBuilder().add_source(sampler)
+        decode = partial(builder.pipe, concurrency=threads, executor=workers, output_order=order)
+        if spec.location.s3 is None:
+            decode(files.__getitem__)
+        else:
+            spec.location.s3.client()  # here, or each thread would make its own
+            builder.pipe(lambda id: (id, files.read(id)), concurrency=downloads, output_order=order)
+            decode(lambda fetched: files.sample(*fetched))
+        builder.aggregate(spec.batch_size).pipe(spec.work.collate, executor=workers)
+        if spec.pin_memory:
+            builder.pipe(partial(_pin, spec.device), executor=workers)
+        # By default a sample that fails is logged and left out.
+        pipeline = builder.add_sink(spec.knobs["prefetch"]).build(num_threads=downloads, max_failures=0)
+        with pipeline.auto_stop():
+            yield from pipeline.get_iterator()
+
+
+def _pin(device: str, batch: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    with torch.cuda.device(device):
+        return {name: value.pin_memory() if torch.is_tensor(value) else value for name, value in batch.items()}
