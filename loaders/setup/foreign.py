@@ -25,13 +25,11 @@ print(json.dumps(["%d.%d" % sys.version_info[:2], versions]))
 
 
 def resolve(python: str) -> str:
-    """An interpreter, given as a path, a command or its environment's folder. Links stay: they select the environment."""
+    """An interpreter, given as a path, a command or an environment's folder. Links stay: they pick the environment."""
     path = Path(python).expanduser()
     found = shutil.which(interpreter(path) if path.is_dir() else os.path.expanduser(python))  # noqa: PTH111
     if found is None:
-        raise UsageError(
-            f"loader.python={python} is neither a Python interpreter nor the folder of a virtual environment."
-        )
+        raise UsageError(f"loader.python={python} is neither a Python interpreter nor a virtual environment's folder.")
     return str(Path(found).absolute())
 
 

@@ -46,9 +46,7 @@ def create(package: Package, fill: Callable[[Path], object]) -> Path:
     for folder in _places(package):
         if _writable(folder.parent):
             return build_once(folder, build)
-    raise Unavailable(
-        f"Neither {sys.prefix} nor {folder.parent} can be written to: set XDG_CACHE_HOME to a place that can."
-    )
+    raise Unavailable(f"Neither {sys.prefix} nor {folder.parent} is writable: set XDG_CACHE_HOME to a place that is.")
 
 
 def _places(package: Package) -> list[Path]:

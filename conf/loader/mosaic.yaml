@@ -1,0 +1,6 @@
+shard_size: 1000  # samples per shard; never more than Mosaic's own 64 MB
+shuffle_algo: py1e  # or py1br, py1s, py2s, naive
+shuffle_buffer: 4000000  # its shuffle_block_size, in samples: it holds none, but fetches every shard that a block touches
+predownload: 8  # batches per worker whose shards are fetched ahead
+prefetch: 2  # batches per worker
+persistent_workers: true

@@ -1,0 +1,4 @@
+shard_size: 500  # samples per shard; with fewer shards than workers, every worker reads them all
+shuffle_buffer: 1000  # encoded samples per worker
+prefetch: 2  # batches per worker
+persistent_workers: true

@@ -1,0 +1,122 @@
+"""Hub 2.8.5, the last release before it became Deep Lake: chunked tensors, read through `Dataset.pytorch()`."""
+
+import io
+from collections.abc import Iterable
+from functools import partial
+from math import ceil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.process_group import ranks_as_in
+from loaderbench.loaders.spec import LoaderSpec
+
+if TYPE_CHECKING:
+    from loaderbench.datasets.work import Sample, Work
+
+PREFETCH = 2  # DataLoader's default, which Hub gives no way to change
+
+
+class Hub(Adapter):
+    package = Package(
+        "hub",
+        modules=("hub", "hub.integrations.pytorch.dataset"),
+        requirements=("hub==2.8.5", "numpy==1.26.4", "numcodecs==0.15.1", "humbug==0.3.2", "pathos==0.3.5"),
+        isolated=True,
+        environment={"BUGGER_OFF": "true"},
+        calls_home=True,
+    )
+    supports = Support(filter="scan")
+    format = "hub"
+    format_knobs = ("shard_size",)
+
+    def check(self, knobs: Knobs) -> None:
+        if knobs["shard_size"] < 1:
+            raise UsageError(f"loader.shard_size must be at least 1, not {knobs['shard_size']}.")
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        import hub
+        from hub.constants import DEFAULT_MAX_CHUNK_SIZE
+        from hub.core.sample import Sample
+
+        detection = data.manifest.task == "detection"
+        # Hub cuts by bytes, at half the maximum. A chunk past its default would not stay in a reader's cache.
+        chunk_bytes = min(DEFAULT_MAX_CHUNK_SIZE, 2 * knobs["shard_size"] * ceil(data.manifest.nbytes.mean()))
+        whole = {"tiling_threshold": -1, "create_sample_info_tensor": False}  # tiling would re-encode large images
+        with hub.empty(str(folder), verbose=False) as dataset:
+            dataset.create_tensor("images", "image", sample_compression="jpeg", max_chunk_size=chunk_bytes, **whole)
+            dataset.create_tensor("ids", dtype="int64")
+            dataset.create_tensor("labels", "class_label", dtype="int64")
+            if detection:
+                dataset.create_tensor("boxes", "bbox", coords={"type": "pixel", "mode": "LTRB"})
+            for record in data:
+                shape = record.height, record.width, len(Image.open(io.BytesIO(record.image)).getbands())
+                # A tensor has one compression, and Hub re-encodes what is declared as another. It reads by content.
+                image = Sample(buffer=record.image, compression="jpeg", shape=shape, dtype="uint8")
+                row = {"images": image, "ids": record.id, "labels": record.box_labels if detection else record.label}
+                dataset.append(row | ({"boxes": record.boxes} if detection else {}))
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        from hub.constants import MB
+
+        if not len(spec.ids()):
+            return ()
+        height, width = spec.work.size
+        with ranks_as_in(spec):
+            loader: Iterable[Any] = _view(spec).pytorch(
+                transform=partial(_decode, spec.work),
+                tobytes=["images"],
+                num_workers=spec.workers,
+                batch_size=spec.batch_size,
+                collate_fn=spec.work.collate,
+                pin_memory=spec.pin_memory,
+                shuffle=spec.shuffle,
+                buffer_size=spec.knobs["shuffle_buffer"] * 3 * height * width * 4 / MB,
+                return_index=False,
+            )
+        return loader
+
+    def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
+        return workers * PREFETCH + ceil(int(knobs["shuffle_buffer"]) / batch_size) if workers else 0
+
+    def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
+        return len(spec.ids()) % spec.world_size, 0
+
+
+def _view(spec: LoaderSpec) -> Any:
+    import hub
+
+    creds = None
+    if s3 := spec.location.s3:
+        creds = {
+            "aws_access_key_id": s3.access_key,
+            "aws_secret_access_key": s3.secret_key,
+            "aws_session_token": s3.token,
+            "aws_region": s3.region,
+            "endpoint_url": s3.endpoint,
+        }
+    dataset = hub.load(spec.location.root, read_only=True, creds=creds, verbose=False)
+    if spec.subset is not None:
+        view = dataset[np.sort(spec.subset).tolist()]  # out of order, Hub would make a block of each sample
+    elif spec.classes is not None:
+        view = dataset.filter(" or ".join(f"labels.contains({label})" for label in spec.classes), progressbar=False)
+    else:
+        return dataset
+    rows = view.index.values[0]
+    rows.value = list(rows.value)  # Hub shuffles a view's rows in place, but keeps them in a tuple
+    return view
+
+
+def _decode(work: "Work", row: dict[str, Any]) -> "Sample":
+    labels = row["labels"]
+    label = labels[0] if work.task == "classification" else -1
+    boxes = row["boxes"].reshape(-1, 4) if "boxes" in row else np.zeros((0, 4), np.float32)
+    sample = work.sample(row["ids"][0], row["images"], label, boxes, labels)
+    # The shuffle buffer weighs each value, and knows only arrays and tensors.
+    return {name: np.array(value) if isinstance(value, int) else value for name, value in sample.items()}

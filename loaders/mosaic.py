@@ -1,0 +1,70 @@
+"""MosaicML Streaming: MDS shards, fetched ahead into a local cache and read from there sample by sample."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.epochs import Epochs
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
+
+SHUFFLES = ("py1e", "py1br", "py1s", "py2s", "naive")
+
+
+class Mosaic(Adapter):
+    package = Package(
+        "mosaicml-streaming",
+        modules=("streaming",),
+        # What it imports. Its full list adds the clients of Azure, Google Cloud, Oracle Cloud and SFTP.
+        requirements=(
+            "numpy==2.1.3",
+            "transformers==4.57.6",
+            "brotli==1.2.0",
+            "catalogue==2.0.10",
+            "python-snappy==0.7.3",
+            "xxhash==3.6.0",
+            "zstd==1.5.7.2",
+        ),
+        without_dependencies=("mosaicml-streaming==0.13.0",),
+        isolated=True,
+        environment={"HF_HUB_OFFLINE": "1"},
+    )
+    supports = Support(filter="index")
+    format = "mds"
+    format_knobs = ("shard_size",)
+
+    def check(self, knobs: Knobs) -> None:
+        for name in ("shard_size", "shuffle_buffer", "predownload", "prefetch"):
+            if knobs[name] < 1:
+                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
+        if knobs["shuffle_algo"] not in SHUFFLES:
+            raise unknown("loader.shuffle_algo", knobs["shuffle_algo"], SHUFFLES)
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        from streaming import MDSWriter
+
+        # Boxes are bytes, since its encoding of arrays refuses an empty one.
+        targets = {"label": "int"} if data.manifest.task == "classification" else {"boxes": "bytes", "labels": "bytes"}
+        with MDSWriter(out=str(folder), columns={"id": "int", "image": "bytes"} | targets) as writer:
+            for record in data:
+                boxes = {"boxes": record.boxes.tobytes(), "labels": record.box_labels.tobytes()}
+                writer.write({"id": record.id, "image": record.image, "label": record.label} | boxes)
+                if len(writer.new_samples) == knobs["shard_size"]:  # by itself it cuts only by bytes, at 64 MB
+                    writer.flush_shard()
+                    writer._reset_cache()
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        from loaderbench.loaders.parts.mosaic_dataset import Samples
+
+        if not len(spec.ids()):
+            return ()
+        samples = Samples(spec)
+        loader = data_loader(samples, spec)
+        return Epochs(lambda epoch: loader, samples.close)
+
+    def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
+        return 0, -len(spec.ids()) % spec.world_size

@@ -1,0 +1,114 @@
+"""Mosaic's StreamingDataset, made to select samples, to fail aloud and to leave no shared memory behind."""
+
+import itertools
+import multiprocessing
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from boto3.s3.transfer import TransferConfig
+from streaming import Stream, StreamingDataset
+from streaming.base.dataset import _ShardState
+from streaming.base.shared import prefix
+from streaming.base.storage.download import S3Downloader
+
+from loaderbench.datasets.location import S3Access
+from loaderbench.datasets.record import Ints
+from loaderbench.datasets.work import Sample
+from loaderbench.loaders.parts.process_group import ranks_as_in
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class Samples(StreamingDataset):  # type: ignore[misc]
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.work, self.ids = spec.work, np.sort(spec.ids())
+        self.failure: Exception | None = None
+        # Ranks that are dealt their samples by Mosaic share its cache and its state; one that is alone must not.
+        cache = str(spec.scratch / "mosaic") if spec.world_size > 1 else tempfile.mkdtemp(dir=spec.scratch)
+        # It names its shared memory by the first free number from 0, for which unrelated runs would race.
+        numbers = lambda: itertools.count(zlib.crc32(cache.encode(errors="replace")))  # noqa: E731
+        with ranks_as_in(spec), patch.object(prefix, "_each_prefix_int", numbers):
+            super().__init__(
+                streams=[_stream(spec, cache)],
+                batch_size=spec.batch_size,
+                predownload=spec.knobs["predownload"] * spec.batch_size,
+                shuffle=spec.shuffle,
+                shuffle_seed=spec.seed,
+                shuffle_algo=spec.knobs["shuffle_algo"],
+                shuffle_block_size=spec.knobs["shuffle_buffer"],
+            )
+        self.epoch_size = len(self.ids)
+        self.length = -(-self.epoch_size // spec.world_size)
+        # Every rank has the segments open by now, and forked workers inherit them. Nameless, they outlive no kill.
+        if multiprocessing.get_start_method() == "fork":
+            self.close()
+
+    def close(self) -> None:
+        """Unlink the shared memory that this rank made. Mosaic leaves that to `atexit`, which a fork skips."""
+        arrays = (
+            self._shared_barrier._arr,
+            self._next_epoch.arr,
+            self._cache_usage.arr,
+            self._shard_states,
+            self._shard_access_times,
+        )
+        for memory in (self._locals_shm, *(array.shm for array in arrays)):
+            for segment in memory.created_shms:
+                with suppress(FileNotFoundError):
+                    segment.unlink()
+
+    def resample_streams(self, epoch: int, stream_id: int | None = None) -> tuple[Ints, Ints]:
+        """How many samples each shard gives to the epoch, and which. Mosaic then deals and shuffles just those."""
+        shards = np.searchsorted(self.sample_offset_per_shard, self.ids, side="right")
+        return np.unique(shards, return_counts=True)[1], self.ids
+
+    def get_item(self, sample_id: int, retry: int = 7) -> Sample:
+        row = super().get_item(sample_id, retry)
+        boxes = np.frombuffer(row.get("boxes", b""), np.float32).reshape(-1, 4)
+        box_labels = np.frombuffer(row.get("labels", b""), np.int64)
+        return self.work.sample(row["id"], row["image"], row.get("label", -1), boxes, box_labels)
+
+    def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
+        """After a failed download, Mosaic ends this worker's epoch without a word and leaves the others waiting."""
+        try:
+            super().prepare_shard(shard_id, blocking)
+        except Exception as error:
+            self.failure = error
+            self._event.set()
+            # Whoever waits for the shard now finds its file missing, and tries for itself.
+            self._shard_states[shard_id] = _ShardState.LOCAL
+            if blocking:
+                raise
+
+    def __iter__(self) -> Iterator[Sample]:
+        try:
+            yield from super().__iter__()
+        except RuntimeError:
+            if self.failure is None:
+                raise
+        if self._event.is_set():
+            raise RuntimeError(f"Mosaic could not fetch a shard: {self.failure!r}") from self.failure
+
+
+class _Downloader(S3Downloader):  # type: ignore[misc]
+    """The same requests with our credentials. Mosaic's own client would also share its sockets with forked workers."""
+
+    def __init__(self, s3: S3Access) -> None:
+        super().__init__()
+        self.s3 = s3
+
+    def _download_file_impl(self, remote: str, local: str, timeout: float) -> None:
+        bucket, _, key = remote.removeprefix("s3://").partition("/")
+        self.s3.client().download_file(bucket, key, local, Config=TransferConfig(use_threads=False))
+
+
+def _stream(spec: LoaderSpec, cache: str) -> Any:
+    if spec.location.s3 is None:
+        return Stream(local=spec.location.root)
+    stream = Stream(remote=spec.location.root, local=cache)
+    stream._downloader = _Downloader(spec.location.s3)
+    return stream

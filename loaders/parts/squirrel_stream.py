@@ -1,0 +1,56 @@
+"""Squirrel's stream, from the keys of shards to decoded samples."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from squirrel.driver import MessagepackDriver
+from torch.utils.data import IterableDataset, get_worker_info
+
+from loaderbench.datasets.location import S3Access
+from loaderbench.datasets.work import Sample
+from loaderbench.loaders.parts.shards import Scan, deal, wanted
+from loaderbench.loaders.spec import LoaderSpec
+
+_ABSENT = {"label": -1, "boxes": np.zeros((0, 4), np.float32), "labels": np.zeros(0, np.int64)}
+
+
+class Samples(IterableDataset[Sample]):
+    """Each worker's samples. Shards are dealt here, since `SplitByRank` leaves ranks idle when there are few."""
+
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.spec, self.scan = spec, Scan(spec)
+        self.keys = wanted([key.removesuffix(".gz") for key in spec.files if key.endswith(".gz")], spec)
+        self.epoch = 0
+
+    def __iter__(self) -> Iterator[Sample]:
+        # A new worker is given the epoch with its copy of this object; a persistent one counts on from there.
+        spec, epoch = self.spec, self.epoch
+        self.epoch += 1
+        worker = info.id if (info := get_worker_info()) else 0
+        share = deal(self.keys, spec, epoch, worker, spec.workers)
+        # Made here, in the worker: s3fs does not survive a fork.
+        driver = MessagepackDriver(spec.location.root, storage_options=_storage_options(spec.location.s3))
+        # Threads would fetch nothing ahead, since the store hands them a shard as a lazy generator.
+        rows = driver.get_iter(keys_iterable=share.shards, max_workers=1).map(_ABSENT.__or__)
+        if not self.scan.keeps_all:
+            rows = rows.filter(lambda row: self.scan.keeps(row["id"], row["label"], row["labels"]))
+        rows = rows.to(share.take)
+        if spec.shuffle:
+            rows = rows.shuffle(spec.knobs["shuffle_buffer"], seed=f"{spec.seed} {epoch} {spec.rank} {worker}")
+        return iter(rows.map(self._decode))
+
+    def _decode(self, row: dict[str, Any]) -> Sample:
+        return self.spec.work.sample(row["id"], row["image"], row["label"], row["boxes"], row["labels"])
+
+
+def _storage_options(s3: S3Access | None) -> dict[str, Any]:
+    if s3 is None:
+        return {}
+    return {
+        "key": s3.access_key,
+        "secret": s3.secret_key,
+        "token": s3.token,
+        "endpoint_url": s3.endpoint,
+        "client_kwargs": {"region_name": s3.region},
+    }
