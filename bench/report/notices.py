@@ -1,0 +1,71 @@
+"""What went wrong and what to beware of, each said once however many trials it concerns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loaderbench.results.columns import STATUSES, WENT_WRONG
+from loaderbench.results.grouping import Configuration, group
+from loaderbench.results.load import Row
+from loaderbench.results.naming import Names, counted
+from loaderbench.results.warnings import kind_of, warnings_of
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The trials of one loader that ended the same way."""
+
+    status: str
+    loader: str
+    cause: str
+    trials: Sequence[tuple[Configuration, Row]]
+
+
+@dataclass(frozen=True)
+class Caution:
+    text: str  # as one of the configurations has it: the figures of the others may differ
+    cases: Sequence[tuple[Configuration, str]]
+
+    @property
+    def scope(self) -> str:
+        loaders = sorted({configuration.loader for configuration, _ in self.cases})
+        whose = ", ".join(loaders) if len(loaders) <= 4 else counted(len(loaders), "loader")
+        vary = "; figures vary" if len({text for _, text in self.cases}) > 1 else ""
+        return f"{counted(len(self.cases), 'configuration')} of {whose}{vary}"
+
+
+def problems(found: Sequence[Configuration]) -> list[Problem]:
+    """Those that went wrong come first."""
+    failures = [(each, trial) for each in found for trial in each.trials if trial["status"] != "ok"]
+    grouped = group(failures, lambda pair: (pair[1]["status"], pair[0].loader, kind_of(pair[1].get("message", ""))))
+    listed = [
+        Problem(status, loader, trials[0][1].get("message", "No cause was recorded."), trials)
+        for (status, loader, _), trials in grouped.items()
+    ]
+    return sorted(listed, key=lambda each: (each.status not in WENT_WRONG, STATUSES.index(each.status), each.loader))
+
+
+def cautions(found: Sequence[Configuration]) -> list[Caution]:
+    cases = [(configuration, text) for configuration, texts in warnings_of(found).items() for text in texts]
+    kinds = group(cases, lambda case: kind_of(case[1])).values()
+    return [Caution(alike[0][1], alike) for alike in sorted(kinds, key=len, reverse=True)]
+
+
+def audit(found: Sequence[Configuration], names: Names) -> list[tuple[str, str]]:
+    """For each loader that `verify` was run on: its name, and whether it passed."""
+    verified = (configuration for configuration in found if configuration.keys["command"] == "verify")
+    answers = []
+    for loader, own in group(verified, lambda configuration: names.loader(configuration.keys)).items():
+        statuses = group(own, lambda configuration: configuration.status)
+        passed = len(statuses.pop("ok", []))
+        word = "FAILED" if statuses.keys() & WENT_WRONG else "passed" if passed else "not checked"
+        counts = [f"{passed:,} of {counted(len(own), 'configuration')} ok"]
+        counts += [f"{len(alike):,} {status}" for status, alike in statuses.items()]
+        answers.append((loader, f"{word}: {', '.join(counts)}"))
+    return sorted(answers)
+
+
+def tally(found: Sequence[Configuration]) -> str:
+    """300 trials of 100 configurations: 294 ok, 6 unsupported."""
+    statuses = [trial["status"] for configuration in found for trial in configuration.trials]
+    counts = ", ".join(f"{statuses.count(status):,} {status}" for status in STATUSES if status in statuses)
+    return f"{counted(len(statuses), 'trial')} of {counted(len(found), 'configuration')}: {counts or 'none'}."

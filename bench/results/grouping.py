@@ -1,0 +1,119 @@
+"""Which trials are repeats of each other, and which configurations do the same work and so may be ranked."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any, TypeVar
+
+from loaderbench.results.columns import CONFIGURATION
+from loaderbench.results.load import Row
+from loaderbench.results.statistics import Sample
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+Keys = Mapping[str, Any]
+
+_LEARNT = ("dataset_fingerprint", "loader_version", "timed_as")  # a trial that ended early may lack these
+_KEYS = {*CONFIGURATION, *_LEARNT, "command", "machine_id"}
+LOADER = ("loader", "loader_version", "decoder")
+RANKS = ("ranks", "gpus")
+
+
+@dataclass(frozen=True, eq=False)
+class Configuration:
+    """The repeats of one configuration: on one machine, with the same data, library version and way of timing."""
+
+    keys: Keys
+    trials: Sequence[Row]
+
+    @property
+    def loader(self) -> str:
+        return str(self.keys["loader"])
+
+    @cached_property
+    def ok(self) -> list[Row]:
+        return [trial for trial in self.trials if trial["status"] == "ok"]
+
+    @property
+    def status(self) -> str:
+        """`ok` only if every trial was."""
+        return next((trial["status"] for trial in self.trials if trial["status"] != "ok"), "ok")
+
+    @cached_property
+    def speed(self) -> Sample | None:
+        return self.sample("samples_per_s") if self.keys["command"] == "run" else None
+
+    def sample(self, column: str) -> Sample | None:
+        values = [trial[column] for trial in self.ok if 0 < trial.get(column, 0) < math.inf]
+        return Sample.of(values) if values else None
+
+    def mean(self, column: str) -> float | None:
+        values = [trial[column] for trial in self.ok if column in trial]
+        return fmean(values) if values else None
+
+    def per(self, amount: str, unit: str) -> float | None:
+        """A ratio of sums over the trials that measured both."""
+        both = [trial for trial in self.ok if amount in trial and trial.get(unit)]
+        return float(sum(trial[amount] for trial in both) / sum(trial[unit] for trial in both)) if both else None
+
+    @cached_property
+    def workload(self) -> Keys:
+        """What must be equal for a fair ranking. With a model, the batch size changes the step's work, so it counts."""
+        competing = (*LOADER, "workers", *(["batch_size"] if self.keys.get("model", "none") == "none" else []))
+        return without(self.keys, competing)
+
+
+def configurations(rows: Iterable[Row]) -> list[Configuration]:
+    """In an order that depends on their keys alone, not on the order in which the trials ran."""
+    found = []
+    for trials in group(rows, _asked_for).values():
+        known = max(trials, key=lambda trial: (trial["status"] == "ok", sum(name in trial for name in _LEARNT)))
+        defaults = {name: known[name] for name in _LEARNT if name in known}
+        complete = [trial if trial["status"] == "ok" else defaults | dict(trial) for trial in trials]
+        for repeats in group(complete, lambda trial: frozen(only(trial, _LEARNT))).values():
+            found.append(Configuration(only(repeats[0], _KEYS), repeats))
+    names = sorted({name for configuration in found for name in configuration.keys}, key=_precedence)
+    return sorted(found, key=lambda configuration: [order_of(configuration.keys.get(name)) for name in names])
+
+
+def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def only(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
+    """Those keys, each with its knobs."""
+    wanted = set(names)
+    return {key: value for key, value in keys.items() if key in wanted or key.partition(".")[0] in wanted}
+
+
+def without(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
+    unwanted = only(keys, names)
+    return {key: value for key, value in keys.items() if key not in unwanted}
+
+
+def frozen(keys: Keys) -> frozenset[tuple[str, Any]]:
+    return frozenset(keys.items())
+
+
+def order_of(value: object) -> tuple[int, float, str]:
+    """Sorts values of any type: the absent, then the plain options, then numbers, then other text."""
+    if value is None or value in ("none", "local", "direct", "train", "steady", "warm", "auto", "run"):
+        return (0 if value is None else 1, 0, str(value))
+    return (2, value, "") if isinstance(value, int | float) else (3, 0, str(value))
+
+
+def _asked_for(trial: Row) -> Hashable:
+    return trial.get("config_id"), frozen(only(trial, _KEYS.difference(_LEARNT)))
+
+
+def _precedence(name: str) -> tuple[int, str]:
+    order = ("command", "machine_id", "dataset", "phase", "protocol", "storage", "network", "ranks", "filter", "model")
+    last = ("batch_size", "loader", "loader_version", "workers", "decoder")
+    head = name.partition(".")[0]
+    return (order.index(head) if head in order else 20 + last.index(head) if head in last else 19), name

@@ -1,0 +1,154 @@
+"""Reading trials from result folders and from trials.csv files."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.results.cells import typed_rows
+from loaderbench.results.columns import COLUMNS, CONFIGURATION, SCHEMA_VERSION
+from loaderbench.results.folder import ResultFolder
+from loaderbench.results.sheet import read_sheet
+
+log = logging.getLogger(__name__)
+
+Row = Mapping[str, Any]  # a trial's cells; one that is empty is absent
+
+_REQUIRED = ("trial_id", "status", "loader", "samples_per_s")
+_DTYPES: dict[type, Any] = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
+
+
+@dataclass
+class Results:
+    """The trials of one or more sources, and what their folders hold beside them."""
+
+    rows: list[Row] = field(default_factory=list)
+    machines: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    commands: list[str] = field(default_factory=list)
+    origins: dict[tuple[Any, ...], tuple[ResultFolder, Mapping[str, Any]]] = field(default_factory=dict)
+
+    def trace(self, row: Row) -> dict[str, NDArray[Any]] | None:
+        folder, _ = self.origins[_identity(row)]
+        return folder.trace(Path(row.get("trial_id", "")).name)
+
+    def breakdown(self, row: Row) -> Mapping[str, Mapping[str, float]]:
+        _, record = self.origins[_identity(row)]
+        return record.get("breakdown") or {}
+
+
+def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row per trial of a result folder or a trials.csv. What was not measured is missing, never zero."""
+    rows = read_results([Path(path)]).rows
+    columns = {}
+    for name in columns_of(rows):
+        values = [row.get(name) for row in rows]
+        columns[name] = pd.Series(values, dtype=_DTYPES[COLUMNS.get(name) or _kind_of(values)])
+    return pd.DataFrame(columns)
+
+
+def rows_of(trials: pd.DataFrame) -> list[Row]:
+    return [_filled(row) for row in trials.to_dict("records")]
+
+
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    """The documented columns in their order, each key followed by its knobs, and then any others."""
+    further = sorted({name for row in rows for name in row} - COLUMNS.keys())
+    ordered = [name for key in COLUMNS for name in (key, *(knob for knob in further if knob.startswith(f"{key}.")))]
+    return list(dict.fromkeys([*ordered, *further]))
+
+
+def read_results(sources: Sequence[Path]) -> Results:
+    """A trial that several sources hold, such as a folder and its own trials.csv, counts once."""
+    results = Results()
+    for source in sorted(sources, key=lambda source: sheet_of(source) is not None):  # records are the truth
+        folder = ResultFolder(source if source.is_dir() else source.parent)
+        try:
+            sheet = sheet_of(source)
+            _add(results, folder, _sheet_records(sheet) if sheet else list(folder.records()))
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read the results in {source}: {error}.") from None
+    results.rows.sort(key=lambda row: row.get("started_at", ""))
+    return results
+
+
+def sheet_of(source: Path) -> Path | None:
+    """The CSV file that a source's trials come from, or None where they come from records."""
+    if not source.exists():
+        raise UsageError(f"{source} does not exist: give a result folder or a trials.csv.")
+    if not source.is_dir():
+        return source
+    if any(source.glob("trials/*.json")):
+        return None
+    if (source / "trials.csv").is_file():
+        return source / "trials.csv"
+    if (source / "machine.json").is_file():
+        return None  # a sweep that ended before its first trial did
+    raise UsageError(f"{source} holds neither trial records nor a trials.csv: give the folder that a run wrote.")
+
+
+def _sheet_records(path: Path) -> list[dict[str, Any]]:
+    sheet = read_sheet(path, _REQUIRED)
+    for cells in sheet.values():  # before the other cells, whose types a newer format may have changed
+        if cells.get("schema_version", "").isdecimal():
+            _check_version(path, int(cells["schema_version"]))
+    rows = typed_rows(path, sheet)
+    present = {name for row in rows if row["status"] == "ok" for name in row}
+    if present and (absent := [name for name in ("machine_id", "model", "storage", "ranks") if name not in present]):
+        log.warning("%s has no %s: trials that differ in that cannot be told apart.", path, ", ".join(absent))
+    return [{"row": row} for row in rows]
+
+
+def _add(results: Results, folder: ResultFolder, records: Sequence[Any]) -> None:
+    machine_ids = set()
+    for record in records:
+        if not isinstance(record, dict) or not isinstance(record.get("row"), dict):
+            raise UsageError(f"{folder.path / 'trials'} holds a JSON file that is no trial record: move it elsewhere.")
+        row = {"command": "run"} | _filled(record["row"])
+        _check_version(folder.path, row.get("schema_version", SCHEMA_VERSION))
+        if _identity(row) not in results.origins:
+            results.origins[_identity(row)] = (folder, record)
+            results.rows.append(row)
+        machine_ids.add(row.get("machine_id"))
+        if record.get("machine"):
+            results.machines.setdefault(row.get("machine_id", ""), record["machine"])
+    file = folder.path / "machine.json"
+    machine = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+    if machine.get("machine_id") in machine_ids - {None}:
+        results.machines.setdefault(machine["machine_id"], machine)
+    results.commands = list(dict.fromkeys([*results.commands, *folder.commands()]))
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > SCHEMA_VERSION:
+        raise UsageError(
+            f"{path} has schema_version {version}, and this loaderbench reads up to {SCHEMA_VERSION}: upgrade it."
+        )
+
+
+def _identity(row: Row) -> tuple[Any, ...]:
+    """Two runs give the same trial the same id, so the start tells them apart."""
+    return tuple(row.get(name) for name in ("trial_id", "machine_id", "started_at", "repeat", *CONFIGURATION))
+
+
+def _filled(row: Mapping[Any, Any]) -> dict[str, Any]:
+    filled = {}
+    for name, value in row.items():
+        if isinstance(value, list | dict):
+            value = json.dumps(value, ensure_ascii=False)
+        if value is not None and value is not pd.NA and value == value and value != "":  # NaN differs from itself
+            filled[name] = value
+    return filled
+
+
+def _kind_of(values: Sequence[object]) -> type:
+    kinds = {type(value) for value in values if value is not None}
+    if len(kinds) == 1:
+        return kinds.pop()
+    return float if kinds == {int, float} else str

@@ -1,0 +1,159 @@
+"""Configurations in words. A default goes unsaid, and so does a knob that has the same value throughout."""
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from loaderbench.results.grouping import Configuration, Keys, frozen, only, without
+
+_DEFAULTS = {
+    "command": "run",
+    "filter": "none",
+    "network": "direct",
+    "transform": "paper",
+    "decoder": "pil",
+    "phase": "train",
+    "sharding": "auto",
+    "rect": False,
+    "barrier": "bsp",
+    "cache": "warm",
+    "shuffle": True,
+    "seed": 0,
+}
+_ORDER = ("dataset", "dataset_fingerprint", "filter", "model", "loader", "loader_version", "workers", "batch_size")
+_ORDER_END = ("ranks", "storage", "network", "protocol", "timed_as", "machine_id")
+_TELLING = ("dataset.path", "model.step_ms", "model.factory", "loader.factory", "transform.factory")
+_STORAGE = {"local": "local disk", "minio": "MinIO", "s3": "S3"}
+_TIMED_AS = {"steady": "steady window", "epochs": "whole epochs", "cutoff": "cutoff"}
+
+
+class Names:
+    """Knows a set of configurations, so as to say just enough to tell them apart."""
+
+    def __init__(self, configurations: Iterable[Configuration]) -> None:
+        self._values: dict[tuple[str, Hashable], set[Any]] = defaultdict(set)
+        for configuration in configurations:
+            for key, value in configuration.keys.items():
+                self._values[key, _scope(key, configuration.keys)].add(value)
+
+    def describe(self, keys: Keys, hide: Iterable[str] = ()) -> str:
+        """Any of a configuration's keys, such as its workload's, except those to `hide` and their knobs."""
+        return ", ".join(self.phrases(keys, hide))
+
+    def phrases(self, keys: Keys, hide: Iterable[str] = ()) -> list[str]:
+        shown = sorted(without(keys, hide), key=_place)
+        return [phrase for key in shown for phrase in self._phrase(key, keys)]
+
+    def loader(self, keys: Keys) -> str:
+        """The library's name, with the version and knobs that set it apart from others of that name."""
+        name, *details = self.phrases(only(keys, ("loader", "loader_version", "decoder")))
+        return f"{name} ({', '.join(details)})" if details else name
+
+    def _varies(self, key: str, keys: Keys) -> bool:
+        return len(self._values.get((key, _scope(key, keys)), ())) > 1
+
+    def _phrase(self, key: str, keys: Keys) -> Iterator[str]:
+        value = keys[key]
+        if key in _DEFAULTS and value == _DEFAULTS[key]:
+            return
+        if key.partition(".")[0] in ("dataset", "transform") and brings_own_data(keys):
+            yield from ["the loader's own data"] if key == "dataset" else []
+        elif key in _TELLING:
+            yield self._telling(key, keys)
+        elif key in ("protocol", "gpus", "device") or "." in key or key.endswith(("_id", "_version", "_fingerprint")):
+            yield from self._if_needed(key, keys)
+        else:
+            yield phrase_of(key, keys)
+
+    def _telling(self, key: str, keys: Keys) -> str:
+        if key == "model.step_ms":
+            return f"{plain(keys[key])} ms step"
+        others = self._values.get((key, _scope(key, keys)), set()) - {keys[key]}
+        name = PurePath(str(keys[key])).name
+        return name if name and all(PurePath(str(other)).name != name for other in others) else str(keys[key])
+
+    def _if_needed(self, key: str, keys: Keys) -> Iterator[str]:
+        value = keys[key]
+        if key == "protocol":
+            if value != keys.get("timed_as") and keys.get("command") != "verify":
+                yield f"protocol={value}"
+        elif key in ("gpus", "device"):
+            return  # said with the ranks
+        elif self._varies(key, keys):
+            words = {"machine_id": "machine", "loader_version": "version", "dataset_fingerprint": "data"}
+            if key in words:
+                yield f"{words[key]} {value[:8] if key == 'dataset_fingerprint' else value}"
+            else:
+                yield f"{key.removeprefix('loader.').removeprefix('dataset.')}={plain(value)}"
+
+
+def phrase_of(key: str, keys: Keys) -> str:
+    value = keys[key]
+    match key:
+        case "loader":
+            return str(value)
+        case "dataset":
+            return f"{value} dataset"
+        case "filter":
+            return f"filter {classes_of(value)}"
+        case "model":
+            return {"none": "no model", "emulated": "emulated model", "custom": "custom model"}.get(value, str(value))
+        case "workers":
+            return counted(value, "worker")
+        case "batch_size":
+            return f"batch {value}"
+        case "ranks":
+            return _ranks(value, keys.get("gpus", 0))
+        case "storage":
+            return _STORAGE.get(value, str(value))
+        case "network":
+            return "direct link" if value == "direct" else f"simulated {value} link"
+        case "timed_as":
+            return _TIMED_AS.get(value, str(value))
+        case "phase" if value == "eval":
+            return "validation"
+    return f"{key}={plain(value)}"
+
+
+def brings_own_data(keys: Keys) -> bool:
+    return "dataset_fingerprint" not in keys and ("timed_as" in keys or keys.get("loader") == "custom")
+
+
+def classes_of(filter: str) -> str:
+    try:
+        names = json.loads(filter)
+    except ValueError:
+        return filter
+    return f"[{', '.join(map(str, names))}]" if isinstance(names, list) else filter
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def plain(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _ranks(ranks: int, gpus: int) -> str:
+    if not gpus:
+        return counted(ranks, "CPU rank")
+    return counted(gpus, "GPU") if gpus == ranks else f"{counted(ranks, 'rank')} on {counted(gpus, 'GPU')}"
+
+
+def _scope(key: str, keys: Keys) -> Hashable:
+    """Among which configurations a key's values are compared: a knob's, among those with the option that owns it."""
+    if key == "dataset_fingerprint":
+        return frozen(only(keys, ("dataset", "phase", "seed")))
+    if key == "loader_version":
+        return keys.get("loader"), keys.get("loader.factory")
+    return keys.get(key.partition(".")[0]) if "." in key else None
+
+
+def _place(key: str) -> tuple[int, str]:
+    head = key.partition(".")[0]
+    return (_ORDER.index(head) if head in _ORDER else 20 + _ORDER_END.index(head) if head in _ORDER_END else 19), key

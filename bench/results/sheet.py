@@ -1,0 +1,86 @@
+"""CSV files that never run in a spreadsheet, and that can be read again after one has saved them its own way."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.results.folder import replacing
+
+# A spreadsheet that expects semicolons or tabs starts a cell after each of them, whatever our quotes say.
+_CELL_START = r"(\A|[;\t\r\n])"
+_FORMULA = r"""(?=['" ]*[=+\-@])"""
+_UNGUARDED = re.compile(_CELL_START + _FORMULA)
+_GUARDED = re.compile(_CELL_START + "'" + _FORMULA)
+_DELIMITERS = ",;\t|"
+
+
+def write_sheet(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, columns))
+        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return _UNGUARDED.sub(r"\1'", value) if isinstance(value, str) else value
+
+
+def read_sheet(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]:
+    """The filled cells of each row below the header, by line number."""
+    text = _decode(path)
+    lines = io.StringIO(text, newline="").readlines()
+    start, delimiter, header = _find_header(path, lines, required)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = {}
+    try:
+        for cells in reader:
+            line = start + reader.line_num
+            if not "".join(cells).strip() or _names(cells) == header:
+                continue
+            if "".join(cells[len(header) :]).strip():
+                raise UsageError(f"{path}, line {line} has more cells than the header: quote those with {delimiter!r}.")
+            named = zip(header, cells, strict=False)
+            rows[line] = {name: _GUARDED.sub(r"\1", cell) for name, cell in named if name and cell.strip()}
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {start + reader.line_num} is not CSV ({error}): save it again.") from None
+    return rows
+
+
+def _decode(path: Path) -> str:
+    data = path.read_bytes()
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError(f"{path} is a workbook or an archive: save the trials as CSV.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # Excel's plain "CSV" on Windows
+
+
+def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    lacking = list(required)
+    for number, line in enumerate(lines[:50]):  # a title may stand above it
+        for delimiter in _DELIMITERS:
+            header = _names(line.split(delimiter))
+            lacking = min(lacking, [name for name in required if name not in header], key=len)
+            if lacking:
+                continue
+            if twice := [name for name in header if name and header.count(name) > 1]:
+                raise UsageError(f"{path} has the column {twice[0]} twice: delete one of them.")
+            return number, delimiter, header
+    raise UsageError(
+        f"{path} has no column {', '.join(lacking)}: give a trials.csv with its header, or a result folder."
+    )
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [cell.strip().strip('"').strip().lower().replace(" ", "_") for cell in cells]

@@ -1,0 +1,101 @@
+"""Estimates and verdicts from repeated trials. Everything is on the log scale, where a ratio is a difference."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from scipy.special import stdtrit
+
+MARGIN = 1.05  # a smaller difference is not worth acting on
+MOST_REPEATS = 200
+
+Verdict = Literal["faster", "slower", "tie", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A value with its confidence interval. One repeat has none."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """Of a ratio of speeds."""
+        if self.low is None or self.high is None:
+            return "inconclusive"
+        if self.low > 1 and self.value > MARGIN:
+            return "faster"
+        if self.high < 1 and self.value < 1 / MARGIN:
+            return "slower"
+        return "tie" if self.low >= 1 / MARGIN and self.high <= MARGIN else "inconclusive"
+
+    def scaled(self, factor: float) -> "Interval":
+        return Interval(self.value * factor, self.low and self.low * factor, self.high and self.high * factor)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The logarithms of a positive quantity over repeats: their count, mean and variance."""
+
+    count: int
+    mean: float
+    variance: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Sample":
+        logs = [math.log(value) for value in values]
+        mean = math.fsum(logs) / len(logs)
+        return cls(len(logs), mean, math.fsum((log - mean) ** 2 for log in logs) / max(len(logs) - 1, 1))
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation between repeats, as a share of the value."""
+        return math.sqrt(math.expm1(self.variance)) if self.count > 1 else None
+
+    @property
+    def interval(self) -> Interval:
+        """The geometric mean, with Student's 95% interval."""
+        if self.count < 2:
+            return Interval(math.exp(self.mean))
+        return _interval(self.mean, self.variance / self.count, self.count - 1, 0.05)
+
+
+def ratio(a: Sample, b: Sample, comparisons: int = 1) -> Interval:
+    """a over b, with Welch's 95% interval, widened (Bonferroni) to hold for all of `comparisons` at once."""
+    if min(a.count, b.count) < 2:
+        return Interval(math.exp(a.mean - b.mean))
+    of_a, of_b = a.variance / a.count, b.variance / b.count
+    divisor = of_a**2 / (a.count - 1) + of_b**2 / (b.count - 1)
+    freedom = (of_a + of_b) ** 2 / divisor if divisor else 1.0
+    return _interval(a.mean - b.mean, of_a + of_b, freedom, 0.05 / comparisons)
+
+
+def repeats_to_decide(a: Sample, b: Sample) -> int | None:
+    """The repeats that would give a verdict if means and spreads stayed as they are; None if too many, or unknown."""
+    if min(a.count, b.count) < 2:
+        return None
+    for count in range(min(a.count, b.count) + 1, MOST_REPEATS + 1):
+        if ratio(replace(a, count=count), replace(b, count=count)).verdict != "inconclusive":
+            return count
+    return None
+
+
+def rank_correlation(xs: Sequence[float], ys: Sequence[float]) -> float | None:
+    """Spearman's coefficient; None for fewer than three pairs, which agree or not by chance."""
+    if len(xs) < 3:
+        return None
+    a, b = _centred_ranks(xs), _centred_ranks(ys)
+    scale = math.hypot(*a) * math.hypot(*b)
+    return math.fsum(x * y for x, y in zip(a, b, strict=True)) / scale if scale else None
+
+
+def _centred_ranks(values: Sequence[float]) -> list[float]:
+    return [sum((other < value) - (other > value) for other in values) / 2 for value in values]
+
+
+def _interval(mean: float, variance: float, freedom: float, alpha: float) -> Interval:
+    half = min(float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(variance), 100.0)  # exp would overflow
+    return Interval(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
