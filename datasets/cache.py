@@ -6,6 +6,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,22 +21,26 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+def locked(path: Path) -> AbstractContextManager[object]:
+    """Wait until no other run is making `path`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f"{path.name}.lock"))
+        try:
+            return lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for another run that is preparing %s", path.name)
+            return lock.acquire()
+    except OSError as error:
+        raise UsageError(f"Cannot write to {path.parent} ({error.strerror}): set data_dir to another place.") from None
+
+
 def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
     """Return `folder`, first filling it through `build` unless that was done. Of two callers, one builds, one waits."""
     if folder.is_dir():
         return folder
     partial = folder.with_name(f"{folder.name}.partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_name(f"{folder.name}.lock"))
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            log.info("Waiting for another run that is preparing %s", folder.name)
-            held = lock.acquire()
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder.parent} ({error.strerror}): set data_dir to another place.") from None
-    with held:
+    with locked(folder):
         if folder.is_dir():
             return folder
         try:

@@ -16,11 +16,10 @@ from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.prepared import Prepared, write_prepared
 from loaderbench.datasets.progress import progress
 from loaderbench.datasets.record import Record
-from loaderbench.datasets.sources.source import Contents, Source
+from loaderbench.datasets.sources.source import LAYOUT, Contents, Source
 
 log = logging.getLogger(__name__)
 
-LAYOUT = 1  # raise it when the same input would be prepared differently, so that older copies are not used
 MIXED_SIZE = 224
 SOURCES = {
     "random": "Random",

@@ -1,6 +1,7 @@
 """A user's files: finding them, telling when they have changed, and which split they belong to."""
 
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -14,8 +15,22 @@ Stamp = tuple[int, int, int, int]
 MISSING: Stamp = (0, 0, 0, 0)
 
 
-def stamp(status: os.stat_result) -> Stamp:
+def require(path: str, expected: str) -> None:
+    try:
+        Path(path).stat()
+    except OSError as error:
+        raise UsageError(f"Cannot read dataset.path {path} ({error.strerror}): {expected}.") from None
+
+
+def stamp(file: str | Path) -> Stamp:
     """Size first. Any write changes the ctime, which unlike the mtime cannot be set back."""
+    try:
+        return _stamp(os.stat(file))  # noqa: PTH116 (making a Path takes longer than the call)
+    except (OSError, ValueError):
+        return MISSING
+
+
+def _stamp(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
@@ -28,14 +43,21 @@ def is_split(name: str) -> bool:
     return any(name.lower() in names for names in SPLIT_NAMES.values())
 
 
+def split_in(name: str) -> str | None:
+    """The word in a longer name that tells its split: `train` in `instances_train2017`."""
+    return next(filter(is_split, re.findall("[a-z]+", name.lower())), None)
+
+
 def choose_split(split: str, present: Collection[str]) -> str:
     """The name that this data has for a split. Data with a single split serves both phases."""
     if split in present:
         return split
-    spelled = {name.lower(): name for name in present}
-    for name in SPLIT_NAMES.get(split, ()):
-        if name in spelled:
-            return spelled[name]
+    for word in SPLIT_NAMES.get(split, [split]):
+        name, *others = [name for name in present if split_in(name) == word] or [""]
+        if others:
+            raise UsageError(f"Both {name} and {others[0]} may be the {split} split: set dataset.split to one of them.")
+        if name:
+            return name
     if split in SPLIT_NAMES and len(present) == 1:
         return next(iter(present))
     raise unknown("dataset.split", split, sorted(present))
@@ -64,7 +86,7 @@ def listing(folder: str | Path, ours: Path) -> tuple[list[str], dict[str, Stamp]
                 files[name] = MISSING
                 continue
             if stat.S_ISREG(status.st_mode):
-                files[name] = stamp(status)
+                files[name] = _stamp(status)
             elif stat.S_ISDIR(status.st_mode) and not (ours.exists() and os.path.samestat(status, ours.stat())):
                 folders.append(name)
     finally:

@@ -13,7 +13,7 @@ from loaderbench.datasets.sources.originals import Original, Originals
 from loaderbench.datasets.sources.sampling import fair_order
 from loaderbench.datasets.sources.source import Contents, Recipe
 
-LAYOUT = "expected PATH/CLASS/image.jpg, PATH/train/CLASS/image.jpg, or images straight in PATH"
+EXPECTED = "expected PATH/CLASS/image.jpg, PATH/train/CLASS/image.jpg, or images straight in PATH"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +21,14 @@ class Folder(Originals):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.path:
-            raise UsageError(f"dataset=folder needs dataset.path: {LAYOUT}.")
-        if not os.path.isdir(self.path):  # noqa: PTH112 (pathlib raises where a parent cannot be searched)
-            raise UsageError(f"dataset.path {self.path} is not a folder: {LAYOUT}.")
+            raise UsageError(f"dataset=folder needs dataset.path: {EXPECTED}.")
+        files.require(self.path, EXPECTED)
+        if not Path(self.path).is_dir():
+            raise UsageError(f"dataset.path {self.path} is not a folder: {EXPECTED}.")
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
+        if data_dir.resolve() == Path(self.path).resolve():
+            raise UsageError(f"Prepared data would be taken for a class of {self.path}: set data_dir to another place.")
         root, siblings = _find_split(Path(self.path), split, data_dir)
         # Both phases number the classes alike, even if one of them lacks a class.
         classes = sorted({name for folder in {root, *siblings} for name in files.listing(folder, data_dir)[0]})
@@ -44,7 +47,7 @@ class Folder(Originals):
             else:
                 found += _images(folder, stamps, labels[folder.relative_to(root).parts[0]])
         if not found and not loose:
-            raise UsageError(f"There is no image in {root}: {LAYOUT}.")
+            raise UsageError(f"There is no image in {root}: {EXPECTED}.")
 
         notes = []
         if not found:

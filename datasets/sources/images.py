@@ -6,7 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from loaderbench.datasets.record import ImageFormat
 
@@ -20,6 +20,16 @@ SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0
 READERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")
 QUALITY = 95
 PNG_BIT_DEPTH = 24  # its offset in the file
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites the metadata, and can fail on a camera's odd entries.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class BadImage(Exception):
@@ -74,6 +84,8 @@ def _settle(encoded: bytes, max_pixels: int) -> Settled:
     if width * height > max_pixels:
         raise TooLarge(f"{width}x{height} pixels are more than the limit of {max_pixels:,} (dataset.max_pixels)")
     is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+    if not is_jpeg:
+        image.load()  # first, because a PNG's EXIF may follow its pixels, and a TIFF turns itself
     orientation = _orientation(image)
     if orientation == 1 and image.mode in ("RGB", "L") and (is_jpeg or _is_plain_png(image, encoded)):
         image.draft(None, (1, 1))  # a JPEG is still read to its end, but several times faster
@@ -81,7 +93,7 @@ def _settle(encoded: bytes, max_pixels: int) -> Settled:
         return Settled(encoded, "jpeg" if is_jpeg else "png", width, height, False, 1)
 
     image.load()
-    upright = _eight_bits(image if orientation == 1 else ImageOps.exif_transpose(image))
+    upright = _eight_bits(image if orientation == 1 else image.transpose(TURNS[orientation]))
     upright.info = {}
     if is_jpeg:  # as a PNG, a photograph would be several times larger and slower to decode than the user's own
         subsampling = max(0, JpegImagePlugin.get_sampling(image))
@@ -92,13 +104,11 @@ def _settle(encoded: bytes, max_pixels: int) -> Settled:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "PNG":
-        image.load()  # its EXIF may follow the pixels, and damage to those must not pass for damaged EXIF
     try:
         orientation = image.getexif().get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, OSError):
         return 1
-    return int(orientation) if orientation is not None and orientation in range(2, 9) else 1
+    return int(orientation) if orientation is not None and orientation in TURNS else 1
 
 
 def _is_plain_png(image: Image.Image, encoded: bytes) -> bool:

@@ -26,6 +26,7 @@ class Original(NamedTuple):
     label: int = -1
     content: bytes | None = None
     annotations: Annotations | None = None
+    problem: str = ""  # why it is bad, where the source knows already
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,23 +59,25 @@ class Originals(Source):
                     break
         if bad and not (self.skip_bad and count):
             remedy = "mend or remove them" + ("" if self.skip_bad else ", or set dataset.skip_bad=true")
-            raise UsageError(f"{len(bad):,} of the images cannot be read; {remedy}:{_listed(bad, MOST_NAMED)}")
+            raise UsageError(f"{len(bad):,} of the images cannot be read; {remedy}:{listed(sorted(bad))}")
         self.count_from(count, self.path or "the dataset")
         if converted := mended.pop("converted", 0):
             notes.append(f"Converted {converted:,} of {count:,} images to upright 8-bit JPEG or PNG, for all loaders.")
         if bad:
-            notes.append(f"Skipped {len(bad):,} of the images, which cannot be read:{_listed(bad, 5)}")
+            notes.append(f"Skipped {len(bad):,} of the images, which cannot be read:{listed(sorted(bad), 5)}")
         if counts := [f"{number:,} {what}" for what, number in mended.items() if number]:
             notes.append(f"Annotations: {'; '.join(counts)}.")
 
 
 def _read(max_pixels: int, original: Original) -> tuple[Original, Settled | BadImage]:
     light = original._replace(content=None)
+    if original.problem:
+        return light, BadImage(original.problem)
     try:
         encoded = Path(original.name).read_bytes() if original.content is None else original.content
         return light, settle(encoded, max_pixels)
-    except OSError as error:
-        return light, BadImage(error.strerror)
+    except (OSError, ValueError) as error:
+        return light, BadImage(getattr(error, "strerror", error))
     except BadImage as error:
         return light, error
 
@@ -85,6 +88,6 @@ def _record(id: int, original: Original, image: Settled, mended: Counter[str]) -
     return Record(id, image.encoded, image.format, image.width, image.height, original.label, *boxes)
 
 
-def _listed(lines: list[str], most: int) -> str:
+def listed(lines: list[str], most: int = MOST_NAMED) -> str:
     rest = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in sorted(lines)[:most] + rest)
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)

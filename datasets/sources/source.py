@@ -11,7 +11,8 @@ from loaderbench.datasets.record import Record, Task
 
 Records = Generator[Record, None, None]
 
-MAX_SIDE = 16384
+LAYOUT = 1  # raise it when the same input would be prepared differently, so that older copies are not used
+MAX_SIDE = 8192
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""Read a tar archive from start to end, compressed or not, without extracting anything."""
+
+import lzma
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from loaderbench.datasets.errors import UsageError
+
+MOST_PADDING = 1 << 20
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file in an archive. Read it before asking for the next: going back in a compressed archive is slow."""
+
+    name: str
+    nbytes: int
+    _archive: tarfile.TarFile
+    _entry: tarfile.TarInfo
+
+    def read(self, most: int) -> bytes:
+        with _refusing(self._archive.name):
+            stream = self._archive.extractfile(self._entry)
+            assert stream is not None
+            return stream.read(min(most, self.nbytes))
+
+
+def members(path: Path) -> Iterator[Member]:
+    with _refusing(path), tarfile.open(path) as archive:
+        while entry := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every entry
+            if entry.isfile():
+                yield Member(entry.name, entry.size, archive, entry)
+        # tarfile takes a missing or damaged header for the end. After the real one there are zeros, and only zeros.
+        rest = archive.fileobj.read(MOST_PADDING) if archive.fileobj else b""
+        if not rest or any(rest):
+            raise tarfile.ReadError(f"no valid header or end at byte {archive.offset:,}")
+
+
+@contextmanager
+def _refusing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(":")
+        raise UsageError(f"{path} is not a whole tar archive ({cause}): get it again, or leave it out.") from None
