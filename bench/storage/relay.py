@@ -89,21 +89,32 @@ class Relay:
             os._exit(1)  # out of files or threads: a proxy that is gone fails the trial, a deaf one would hang it
 
     def connect(self, client: socket.socket) -> None:
-        began = time.monotonic()
         with client:
             try:
-                server = socket.create_connection(self.server, timeout=10)
+                server = self.dial()
             except OSError as error:
                 with self.lock:
                     tally(self.counts.unreachable, (error.strerror or str(error)).lower())
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # close with a reset
                 return
+            with server:
+                time.sleep(self.shape.round_trip_s(self.draws))  # the handshake
+                Connection(self, client, server).run()
+
+    def dial(self) -> socket.socket:
+        failure = OSError("no address")
+        for *_, address in socket.getaddrinfo(*self.server, type=socket.SOCK_STREAM):
+            began = time.monotonic()  # after the name is looked up, which is no part of a round trip
+            try:
+                server = socket.create_connection((str(address[0]), self.server[1]), timeout=10)
+            except OSError as error:
+                failure = error
+                continue
             with self.lock:
                 self.counts.handshake_s = min(time.monotonic() - began, self.counts.handshake_s or float("inf"))
-            with server:
-                server.settimeout(None)
-                sleep_until(began + self.shape.round_trip_s(self.draws))  # the handshake
-                Connection(self, client, server).run()
+            server.settimeout(None)
+            return server
+        raise failure
 
     def delivered(self, size: int) -> None:
         with self.lock:
@@ -184,6 +195,7 @@ def main() -> None:
     with suppress(ValueError, OSError):  # two files for each connection of each worker
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    host.encode("idna")  # loads a codec, which the first connection would wait for
     relay = Relay((host, port), Shape(**shape), seed)
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
     threading.Thread(target=relay.serve, args=(listener,), daemon=True).start()

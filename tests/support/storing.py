@@ -1,17 +1,24 @@
-"""Configurations, folders and a faulty store for the tests of storage."""
+"""Configurations, folders and a faulty front for the tests of storage."""
 
+import http.client
 import os
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
 
 from loaderbench.config.settings import Choice, Config
 
 
 def config(storage="local", network="direct", cache="warm", shape=None, **knobs):
     groups = {name: Choice("none") for name in ("loader", "dataset", "model", "transform", "protocol")}
+    groups |= {"storage": Choice(storage, knobs), "network": Choice(network, shape or {})}
     scalars = {"workers": 0, "batch_size": 4, "gpus": 0, "ranks": 1, "filter": "none", "decoder": "pil"}
     scalars |= {"phase": "train", "sharding": "auto", "rect": False, "shuffle": True, "seed": 0}
-    return Config(
-        storage=Choice(storage, knobs), network=Choice(network, shape or {}), cache=cache, **groups, **scalars
-    )
+    return Config(cache=cache, **groups, **scalars)
 
 
 def folder_of(path, count=5, size=10_000):
@@ -21,3 +28,77 @@ def folder_of(path, count=5, size=10_000):
         file.write_bytes(os.urandom(size))
     (path / "manifest.json").write_text("{}")
     return path
+
+
+@contextmanager
+def closed_port():
+    """An endpoint that refuses connections: the port is ours, and nothing listens on it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{holder.getsockname()[1]}"
+
+
+def survivors(processes, seconds=10):
+    deadline = time.monotonic() + seconds
+    while (alive := [process for process in processes if _is_alive(process)]) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return alive
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def front(endpoint, fault=lambda method, path: None):
+    """Stands before a real server. `fault` may answer a request with "busy" (503), "denied" (403) or "cut" (half the
+    body). The server that is yielded has `.endpoint`, and `.seen`, the requests' methods and paths."""
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
+        def forward(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            server.seen.append((self.command, self.path))
+            verdict = fault(self.command, self.path)
+            if verdict in ("busy", "denied"):
+                status, code = (503, "SlowDown") if verdict == "busy" else (403, "AccessDenied")
+                body = f"<Error><Code>{code}</Code><Message>Not now</Message></Error>".encode()
+                headers = [("Content-Length", str(len(body)))]
+            else:
+                with closing(http.client.HTTPConnection(endpoint.removeprefix("http://"))) as behind:
+                    behind.request(self.command, self.path, sent or None, dict(self.headers))
+                    reply = behind.getresponse()
+                    status, body = reply.status, reply.read()
+                    headers = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]
+                    headers += [("Content-Length", str(len(body)))] if reply.chunked else []
+            self.send_response_only(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if verdict == "cut" else body)
+            self.close_connection = verdict == "cut"
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    with serving(Handler) as server:
+        server.seen = []
+        yield server
+
+
+@contextmanager
+def serving(handler):
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), handler) as server:
+        server.endpoint = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

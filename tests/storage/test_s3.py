@@ -1,0 +1,186 @@
+"""Somebody's store: a real MinIO on loopback, at times behind a front that makes faults."""
+
+import itertools
+import json
+import os
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from loaderbench.datasets.location import Location, S3Access
+from loaderbench.storage import upload
+from loaderbench.storage.secrets import scrub, take_secrets
+from loaderbench.storage.stores import StorageError, Stores
+from storing import closed_port, config, folder_of, front
+
+
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return folder_of(tmp_path / "set")
+
+
+def s3(endpoint, bucket, **knobs):
+    return config("s3", url=f"s3://{bucket}/ours", endpoint=endpoint, **knobs)
+
+
+def place(wanted, folder):
+    with Stores(folder.parent / "data") as stores:
+        return stores.place(wanted, folder)
+
+
+def writes(server):
+    """The keys written since the last call."""
+    seen, server.seen = server.seen, []
+    assert "DELETE" not in dict(seen)
+    return [path for method, path in seen if method == "PUT"]
+
+
+def test_it_writes_once_beneath_the_prefix_with_manifest_and_marker_last(theirs, bucket, folder):
+    (folder / "odd name é+%.bin").write_bytes(b"odd")
+    (folder / "empty").touch()
+    with front(theirs.endpoint) as server:
+        location = place(s3(server.endpoint, bucket), folder)
+        written = writes(server)
+        assert len(written) == 9
+        assert all(path.startswith(f"/{bucket}/ours/set-") for path in written)
+        assert written[-2].endswith("/manifest.json")
+        assert written[-1].endswith(".complete")
+        for path in filter(Path.is_file, folder.rglob("*")):
+            assert location.read(str(path.relative_to(folder))) == path.read_bytes()
+        assert place(s3(server.endpoint, bucket), folder) == location
+        assert writes(server) == []
+
+
+def test_damage_beyond_the_first_page_is_mended(theirs, bucket, tmp_path):
+    folder = folder_of(tmp_path / "set", count=1050, size=10)
+    location = place(s3(theirs.endpoint, bucket), folder)
+    theirs.client().delete_object(Bucket=bucket, Key=location.bucket_and_key("2/995.bin")[1])
+    theirs.client().put_object(Bucket=bucket, Key=location.bucket_and_key("2/998.bin")[1], Body=b"short")
+    with front(theirs.endpoint) as server:
+        place(s3(server.endpoint, bucket), folder)
+        assert sorted(Path(path).name for path in writes(server)[:-1]) == ["995.bin", "998.bin"]
+    assert location.read("2/998.bin") == (folder / "2/998.bin").read_bytes()
+
+
+def test_a_broken_upload_has_no_marker_and_resumes(theirs, bucket, folder):
+    refused = {"4.bin"}
+    with front(theirs.endpoint, lambda _, path: "denied" if Path(path).name in refused else None) as server:
+        with pytest.raises(StorageError, match="denied"):
+            place(s3(server.endpoint, bucket), folder)
+        assert all(path.endswith(".bin") for path in writes(server))
+        refused.clear()
+        place(s3(server.endpoint, bucket), folder)
+        resumed = [Path(path).name for path in writes(server)]
+    assert "4.bin" in resumed
+    assert "0.bin" not in resumed
+
+
+def test_a_large_file_goes_in_parts(theirs, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(upload, "IN_PARTS_FROM", 2**23)
+    folder = folder_of(tmp_path / "set", count=1, size=2**23 + 5)
+    location = place(s3(theirs.endpoint, bucket), folder)
+    assert theirs.client().head_object(Bucket=bucket, Key=location.bucket_and_key("0/0.bin")[1])["ETag"].endswith('-2"')
+    assert location.read("0/0.bin") == (folder / "0/0.bin").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("variable", "cause"), [("AWS_ACCESS_KEY_ID", "Wrong access key"), ("AWS_SECRET_ACCESS_KEY", "Wrong secret key")]
+)
+def test_a_wrong_key_is_named_and_not_tried_again(stores, theirs, bucket, folder, variable, cause):
+    os.environ[variable] = "not-the-right-one"
+    with front(theirs.endpoint) as server:
+        for _ in range(2):
+            with pytest.raises(StorageError, match=cause):
+                stores.place(s3(server.endpoint, bucket), folder)
+        assert len(server.seen) == 1
+
+
+def test_a_missing_bucket_is_named_and_not_made(theirs, bucket, folder):
+    with pytest.raises(StorageError, match=r"s3://absent/ours/ .* does not exist"):
+        place(s3(theirs.endpoint, "absent"), folder)
+    assert "absent" not in [entry["Name"] for entry in theirs.client().list_buckets()["Buckets"]]
+
+
+def test_a_refused_connection_is_named(bucket, folder):
+    with closed_port() as endpoint, pytest.raises(StorageError, match=f"Connection refused .* {endpoint}"):
+        place(s3(endpoint, bucket), folder)
+
+
+def test_a_server_that_stays_busy_is_named(theirs, bucket, folder):
+    with front(theirs.endpoint, lambda *_: "busy") as server, pytest.raises(StorageError, match="503"):
+        place(s3(server.endpoint, bucket), folder)
+
+
+def test_missing_credentials_are_named(theirs, folder):
+    with pytest.raises(StorageError, match="No credentials"):
+        place(config("minio", endpoint=theirs.endpoint), folder)
+
+
+def test_overrides_come_before_the_environment(theirs, folder):
+    os.environ.update(AWS_ACCESS_KEY_ID="another-key", AWS_SECRET_ACCESS_KEY="another-secret")
+    take_secrets([f"storage.access_key={theirs.access_key}", f"storage.secret_key={theirs.secret_key}"])
+    location = place(config("minio", endpoint=theirs.endpoint), folder)
+    assert location.root.startswith("s3://loaderbench/set-")
+    assert location.read("manifest.json") == b"{}"
+
+
+def test_a_profile_gives_keys_and_region(theirs, bucket, folder):
+    os.environ["AWS_SECRET_ACCESS_KEY"] = "the-profile-comes-first"
+    keys = f"aws_access_key_id={theirs.access_key}\naws_secret_access_key={theirs.secret_key}"
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(f"[profile work]\nregion=eu-north-1\n{keys}")
+    location = place(s3(theirs.endpoint, bucket, profile="work"), folder)
+    assert (location.s3.secret_key, location.s3.region) == (theirs.secret_key, "eu-north-1")
+    with pytest.raises(StorageError, match="play"):
+        place(s3(theirs.endpoint, bucket, profile="play"), folder)
+
+
+def test_expiring_keys_are_renewed_and_masked(stores, theirs, bucket, folder, tmp_path):
+    source = tmp_path / "keys.json"
+    command = f"{sys.executable} -c 'print(open(\"{source}\").read())'"
+    Path(os.environ["AWS_CONFIG_FILE"]).write_text(f"[profile brief]\ncredential_process={command}")
+
+    def issue(secret):
+        expiry = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        keys = {"Version": 1, "AccessKeyId": theirs.access_key, "SecretAccessKey": secret, "Expiration": expiry}
+        source.write_text(json.dumps(keys))
+        return stores.place(s3(theirs.endpoint, bucket, profile="brief"), folder).s3.secret_key
+
+    assert issue(theirs.secret_key) == theirs.secret_key
+    assert issue("a-renewed-secret") == "a-renewed-secret"
+    assert scrub("a-renewed-secret") == "***"
+
+
+def test_what_cannot_be_known_stays_empty(stores, theirs, bucket, folder):
+    wanted = s3(theirs.endpoint, bucket, count=False, cache="cold")
+    with stores.link(wanted, folder, stores.place(wanted, folder)) as link:
+        assert link.location.s3.endpoint == theirs.endpoint
+        assert (link.cells(), link.fetched(0, 1e12)) == ({}, None)
+        assert "cannot empty the caches" in link.warnings()[0]
+
+
+def behind(server, location):
+    return Location(location.root, S3Access(location.s3.access_key, location.s3.secret_key, endpoint=server.endpoint))
+
+
+@pytest.mark.parametrize("fault", ["cut", "busy"])
+def test_a_read_outlasts_faults(theirs, bucket, tmp_path, fault):
+    folder = folder_of(tmp_path / "set", count=1, size=1_000_000)
+    location, faults = place(s3(theirs.endpoint, bucket), folder), itertools.cycle([fault, fault, None])
+    with front(theirs.endpoint, lambda *_: next(faults)) as server:
+        assert behind(server, location).read("0/0.bin") == (folder / "0/0.bin").read_bytes()
+        with behind(server, location).open("0/0.bin") as stream:
+            assert b"".join(iter(lambda: stream.read(512), b"")) == (folder / "0/0.bin").read_bytes()
+        assert len(server.seen) == 6
+
+
+def test_a_body_that_is_always_cut_raises(theirs, bucket, folder):
+    location = place(s3(theirs.endpoint, bucket), folder)
+    with front(theirs.endpoint, lambda *_: "cut") as server, pytest.raises(OSError, match="broke off"):
+        behind(server, location).read("0/0.bin")
