@@ -1,0 +1,95 @@
+"""torchdata's nodes over one file or object per image, laid out as in its guide to migrating from DataLoader."""
+
+import itertools
+import random
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.parts.running import Running
+from loaderbench.loaders.spec import LoaderSpec
+
+METHODS = ("process", "thread")
+
+
+class TorchData(Adapter):
+    package = Package("torchdata", modules=("torchdata.nodes",))
+    supports = Support(filter="index", ordered=True)
+
+    def check(self, knobs: Knobs) -> None:
+        if knobs["method"] not in METHODS:
+            raise unknown("loader.method", knobs["method"], METHODS)
+        if knobs["prefetch"] < 1:
+            raise UsageError(f"loader.prefetch must be at least 1, not {knobs['prefetch']}.")
+
+    def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
+        # The mapper holds two batches for each worker, and PinMemory one.
+        return workers * (2 + int(knobs["prefetch"])) + 1
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        import torch
+
+        # Worker processes are all born with one state of the generators, so each batch is sent a seed for them.
+        seeds = itertools.count(int(torch.randint(2**31, ()))) if _forks(spec) else itertools.repeat(None)
+        return Running(partial(_epoch, spec, EpochSampler(spec), seeds))
+
+
+def _forks(spec: LoaderSpec) -> bool:
+    return spec.workers > 0 and spec.knobs["method"] == "process"
+
+
+def _epoch(spec: LoaderSpec, sampler: EpochSampler, seeds: Iterator[int | None]) -> Generator[Any, None, None]:
+    """New nodes cost nothing: torchdata starts its workers anew for each epoch anyway."""
+    from torchdata import nodes
+
+    node = nodes.Batcher(nodes.SamplerWrapper(sampler), spec.batch_size, drop_last=False)
+    node = nodes.Mapper(node, lambda ids: (ids, next(seeds)))
+    node = mapper = nodes.ParallelMapper(
+        node,
+        partial(_load, PlainFiles(spec)),
+        num_workers=spec.workers,
+        in_order=spec.knobs["in_order"] or not spec.shuffle,
+        method=spec.knobs["method"],
+    )
+    if spec.pin_memory:
+        node = nodes.PinMemory(node)
+    if spec.workers:
+        node = nodes.Prefetcher(node, spec.workers * spec.knobs["prefetch"])
+    node.reset()
+    try:
+        yield from node
+    except BaseException:
+        _stop(mapper)
+        raise
+    finally:
+        # A finished mapper lingers as garbage, and the next epoch's workers would fail noisily to join this one's.
+        with suppress(AttributeError):
+            mapper._it._it._workers.clear()
+
+
+def _stop(mapper: Any) -> None:
+    """Version 0.11 has no public way, and left to itself ends the workers while their batches are being fetched."""
+    with suppress(AttributeError):  # there are no workers, or it is another version
+        running = mapper._it._it
+        running._stop.set()
+        if running.in_order:
+            running._sort_thread.join(timeout=1)
+        running._shutdown()
+
+
+def _load(files: PlainFiles, order: tuple[list[int], int | None]) -> Any:
+    import torch
+
+    ids, seed = order
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+    return files.work.collate([files[id] for id in ids])
