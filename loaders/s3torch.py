@@ -1,0 +1,63 @@
+"""Amazon's S3 Connector for PyTorch: its map-style dataset over one object per image, in PyTorch's DataLoader."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.datasets.location import S3Access
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class S3Torch(Adapter):
+    package = Package(
+        "s3torchconnector",
+        modules=("s3torchconnector",),
+        requirements=("s3torchconnector==1.5.0", "s3torchconnectorclient==1.5.0"),
+        environment={"AWS_EC2_METADATA_DISABLED": "true"},
+    )
+    supports = Support(filter="index", local=False, ordered=True)
+
+    def check(self, knobs: Knobs) -> None:
+        for name in ("prefetch", "throughput_target_gbps", "max_attempts"):
+            if knobs[name] <= 0:
+                raise UsageError(f"loader.{name} must be above 0, not {knobs[name]}.")
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        access = spec.location.s3
+        if access is None:
+            raise Unsupported("The S3 connector reads only object storage: use storage=minio or storage=s3.")
+        # Only a caller's own process can lack them, and there the connector would go looking for AWS's.
+        if access.endpoint and os.environ.get("AWS_ACCESS_KEY_ID") != access.access_key:
+            raise UsageError(
+                f"The S3 connector takes its keys from the environment: set AWS_ACCESS_KEY_ID and "
+                f"AWS_SECRET_ACCESS_KEY to those for {access.endpoint}."
+            )
+        return data_loader(_Objects(spec, access), spec, sampler=EpochSampler(spec))
+
+
+class _Objects(PlainFiles):
+    def __init__(self, spec: LoaderSpec, access: S3Access) -> None:
+        from s3torchconnector import S3ClientConfig, S3MapDataset
+
+        super().__init__(spec)
+        self.positions = {id: position for position, id in enumerate(spec.ids().tolist())}
+        self.objects = S3MapDataset.from_objects(
+            [spec.location.url(spec.manifest.key(id)) for id in self.positions],
+            region=access.region,
+            endpoint=access.endpoint,
+            s3client_config=S3ClientConfig(
+                throughput_target_gbps=spec.knobs["throughput_target_gbps"],
+                max_attempts=spec.knobs["max_attempts"],
+                force_path_style=access.endpoint is not None,
+            ),
+        )
+        len(self.objects)  # parses the URIs once, rather than in every worker
+
+    def read(self, id: int) -> bytes:
+        encoded: bytes = self.objects[self.positions[id]].read()
+        return encoded
