@@ -1,0 +1,18 @@
+"""LitData's StreamingDataset and StreamingDataLoader, used directly."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from by_hand import transform
+from litdata import StreamingDataLoader, StreamingDataset
+
+
+def decode(row: dict[str, Any]) -> tuple[Any, int, int]:
+    return transform(row["image"]), row["label"], row["id"]
+
+
+def make(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) -> Callable[[int], Iterable[Any]]:
+    dataset = StreamingDataset(str(folder), shuffle=True, transform=decode)
+    loader = StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers, persistent_workers=True)
+    return lambda epoch: (images for images, _, _ in loader)

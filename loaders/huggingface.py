@@ -1,0 +1,54 @@
+"""Hugging Face datasets over Parquet files, read through PyTorch's DataLoader."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class HuggingFace(Adapter):
+    package = Package(
+        "datasets",
+        modules=("datasets", "s3fs"),
+        requirements=(
+            "datasets==5.2.0",
+            "huggingface-hub==2.8.0",
+            "pyarrow==27.0.0",
+            "s3fs==2026.9.0",
+            "aiobotocore==3.10.0",
+        ),
+        environment={
+            "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+            "HF_DATASETS_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        },
+    )
+    supports = Support(filter="query")
+    format = "parquet"
+    format_knobs = ("shard_size", "row_group_size")
+
+    def check(self, knobs: Knobs) -> None:
+        for name in ("shard_size", "row_group_size", "shuffle_buffer", "interleave", "prefetch"):
+            if knobs[name] < 1:
+                raise UsageError(f"loader.{name} must be at least 1, got {knobs[name]}.")
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        from loaderbench.loaders.parts.huggingface_parquet import write_parquet
+
+        write_parquet(data, folder, knobs["shard_size"], knobs["row_group_size"])
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        from loaderbench.loaders.parts.huggingface_loader import mapped, streamed
+
+        if spec.location.s3 and not spec.knobs["streaming"]:
+            raise Unsupported("With loader.streaming=false it would download everything first, then read a local copy.")
+        if not len(spec.ids()):
+            return ()
+        return streamed(spec) if spec.knobs["streaming"] else mapped(spec)

@@ -1,0 +1,65 @@
+"""Lightning's LitData: binary chunks, mapped in place or downloaded ahead of the reader."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.torch_loader import loader_options
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class LitData(Adapter):
+    package = Package(
+        "litdata",
+        modules=("litdata",),
+        requirements=("litdata==0.2.76", "lightning-utilities==0.15.3", "obstore==0.12.1"),
+        environment={
+            "LITDATA_DISABLE_VERSION_CHECK": "1",
+            "LITDATA_POSIX_MAX_WORKERS": "0",  # or it starts fewer workers than the row says when memory is short
+        },
+    )
+    supports = Support(filter="index")
+    format = "litdata"
+    format_knobs = ("shard_size",)
+
+    def check(self, knobs: Knobs) -> None:
+        for name in ("shard_size", "prefetch", "max_pre_download"):
+            if knobs[name] < 1:
+                raise UsageError(f"loader.{name} must be at least 1, got {knobs[name]}.")
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        from litdata.streaming import Cache
+
+        # The writer behind optimize(). Used directly it spawns nothing, and a sample's position is its id.
+        chunks = Cache(str(folder), chunk_size=knobs["shard_size"])
+        for record in data:
+            chunks[record.id] = {
+                "id": record.id,
+                "image": record.image,
+                "label": record.label,
+                "boxes": record.boxes,
+                "box_labels": record.box_labels,
+            }
+        chunks.done()
+        chunks.merge()
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        from loaderbench.loaders.parts.litdata_stream import Loader, open_stream
+
+        count = len(spec.ids())
+        if spec.world_size > 1 and count < spec.world_size * spec.batch_size:
+            raise Unsupported(
+                f"LitData gives ranks whole batches only, and {count} samples do not make one batch of "
+                f"{spec.batch_size} for each of {spec.world_size} ranks: lower batch_size."
+            )
+        if not count:
+            return ()
+        loader: Iterable[Any] = Loader(open_stream(spec), **loader_options(spec))
+        return loader
+
+    def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
+        return (len(spec.ids()) % (spec.world_size * spec.batch_size) if spec.world_size > 1 else 0), 0

@@ -1,0 +1,128 @@
+"""The two ways in which Hugging Face datasets reads Parquet: as a stream, or through a memory-mapped Arrow copy."""
+
+import gc
+import glob
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow
+from datasets.distributed import split_dataset_by_node
+
+from loaderbench.datasets.location import S3Access
+from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.loaders.parts.epochs import Epochs
+from loaderbench.loaders.parts.indexed import EpochSampler
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
+
+MANY_SHARDS_PER_RANK = 10  # from here on, one shard more or less hardly matters
+
+
+@dataclass(frozen=True)
+class Decode:
+    """The shared work, as a `collate_fn`. In `map` it would also run on the rows that a rank then skips."""
+
+    work: Work
+
+    def rows(self, rows: Iterable[Mapping[str, Any]]) -> Batch:
+        return self.work.collate([self._sample(row) for row in rows])
+
+    def columns(self, columns: Mapping[str, Sequence[Any]]) -> Batch:
+        return self.rows(dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+    def _sample(self, row: Mapping[str, Any]) -> Sample:
+        boxes = np.array(row.get("boxes", ()), np.float32).reshape(-1, 4)
+        box_labels = np.array(row.get("box_labels", ()), np.int64)
+        return self.work.sample(row["id"], row["image"]["bytes"], row.get("label", -1), boxes, box_labels)
+
+
+def streamed(spec: LoaderSpec) -> Iterable[Batch]:
+    knobs = spec.knobs
+    stream = _load(spec, streaming=True)
+    if knobs["reshard"]:
+        stream = stream.reshard()
+    whole_shards = spec.world_size == 1 or _shards_deal_evenly(stream.num_shards, spec)
+    if spec.shuffle:
+        stream = stream.shuffle(spec.seed, None, knobs["shuffle_buffer"], max_buffer_input_shards=knobs["interleave"])
+    if spec.world_size > 1:
+        stream = split_dataset_by_node(stream, spec.rank, spec.world_size, "shards" if whole_shards else "examples")
+
+    options: dict[str, Any] = {"collate_fn": Decode(spec.work).rows}
+    if whole_shards:
+        # Halves the library's cost per row. Ranks that take turns would then do so by batch, and some might get none.
+        stream = stream.batch(spec.batch_size)
+        options = {"collate_fn": Decode(spec.work).columns, "batch_size": None}
+    if spec.workers and knobs["spawn_workers"]:
+        options["multiprocessing_context"] = "spawn"
+    elif spec.workers and spec.location.s3:
+        _close_connections()
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = knobs["epoch_end_sleep_s"]
+    loader = data_loader(stream, spec, worker_init_fn=partial(_start_worker, knobs["epoch_end_sleep_s"]), **options)
+
+    def start(epoch: int) -> Iterable[Batch]:
+        if spec.shuffle:  # a new epoch number reorders the shards, even of a stream that is not shuffled
+            stream.set_epoch(epoch)
+        return loader
+
+    return Epochs(start)
+
+
+def mapped(spec: LoaderSpec) -> Iterable[Batch]:
+    table = _load(spec, streaming=False)
+    sampler = EpochSampler(spec, np.arange(len(table)))
+    return data_loader(table, spec, sampler=sampler, collate_fn=Decode(spec.work).rows)
+
+
+def _load(spec: LoaderSpec, streaming: bool) -> Any:
+    s3 = spec.location.s3
+    return datasets.load_dataset(
+        "parquet",
+        data_files=[glob.escape(spec.location.url(key)) for key in spec.files if key.endswith(".parquet")],
+        split="train",
+        streaming=streaming,
+        filters=_filters(spec),
+        cache_dir=str(spec.scratch),
+        storage_options=s3 and _s3fs_options(s3),
+    )
+
+
+def _filters(spec: LoaderSpec) -> list[tuple[str, str, list[int]]] | None:
+    if spec.classes is None and spec.subset is None:
+        return None
+    if spec.classes and spec.subset is None and spec.manifest.task == "classification":
+        return [("label", "in", list(spec.classes))]
+    return [("id", "in", spec.ids().tolist())]  # a Parquet filter cannot look inside the list of an image's labels
+
+
+def _shards_deal_evenly(shards: int, spec: LoaderSpec) -> bool:
+    if spec.classes is not None:  # a filter may empty any of them
+        return False
+    return shards % spec.world_size == 0 or shards >= MANY_SHARDS_PER_RANK * spec.world_size
+
+
+def _s3fs_options(s3: S3Access) -> dict[str, Any]:
+    return {
+        "key": s3.access_key,
+        "secret": s3.secret_key,
+        "token": s3.token,
+        "endpoint_url": s3.endpoint,
+        "client_kwargs": {"region_name": s3.region},
+        "default_cache_type": "none",  # Arrow asks for exact ranges; s3fs would add 50 MB to each
+    }
+
+
+def _close_connections() -> None:
+    """A forked worker would try to close those it inherits, on an event loop whose thread it does not have."""
+    from s3fs import S3FileSystem
+
+    S3FileSystem.clear_instance_cache()
+    gc.collect()
+
+
+def _start_worker(epoch_end_sleep_s: float, worker: int) -> None:
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = epoch_end_sleep_s
+    pyarrow.set_cpu_count(1)
