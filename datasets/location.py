@@ -10,12 +10,13 @@ from typing import IO, Any
 from urllib.parse import urlsplit
 
 ATTEMPTS = 5
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 _locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
 
 
 def is_loopback(endpoint: str | None) -> bool:
-    return urlsplit(endpoint or "").hostname in ("127.0.0.1", "localhost", "::1")
+    return urlsplit(endpoint or "").hostname in LOOPBACK
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ class S3Access:
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
         }
-        return {name: value for name, value in values.items() if value}
+        if is_loopback(self.endpoint):  # the user's proxy cannot reach this machine's loopback
+            values["no_proxy"] = values["NO_PROXY"] = ",".join(LOOPBACK)
+        # An inherited token belongs to other keys, and would spoil these.
+        blanked = {name: "" for name in ("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN") if name in os.environ}
+        return blanked | {name: value for name, value in values.items() if value}
 
 
 @cache

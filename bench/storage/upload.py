@@ -1,12 +1,15 @@
 """Copies a folder into a store, once. It writes only beneath the store's prefix, and deletes nothing."""
 
+import io
 import json
 import logging
+import tarfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from loaderbench.datasets.cache import digest
 from loaderbench.datasets.location import S3Access
@@ -19,6 +22,10 @@ log = logging.getLogger(__name__)
 
 THREADS = 16
 IN_PARTS_FROM = 64 * 2**20
+SMALL, BUNDLE = 2**18, 50  # files of up to this many bytes go to our own server this many at a time
+
+T = TypeVar("T")
+Advance = Callable[[float], None]
 
 
 def open_bucket(store: Store, access: S3Access) -> str:
@@ -39,54 +46,82 @@ def open_bucket(store: Store, access: S3Access) -> str:
 def upload(folder: Path, store: Store, access: Callable[[], S3Access]) -> str:
     """Send what is missing or has the wrong size, and return the copy's key. Keys may be renewed on the way."""
     with explained(_place(store, access())):
-        sizes = file_sizes(folder)
-        # Some libraries name their files at random: two builds of the same data must not mingle.
-        root = f"{store.prefix}{folder.name}-{digest(sizes)[:8]}"
-        marker = f"{root}.complete"  # beside the copy, where no library's listing meets it
-        there = _list(access().client(), store.bucket, root)
-        missing = [name for name, size in sizes.items() if there.get(f"{root}/{name}") != size]
+        copy = _Copy(folder, store, access)
+        missing, is_marked = copy.survey()
         if missing:
-            total = sum(sizes[name] for name in missing)
-            log.info("Uploading %s files (%.1f MB) to s3://%s/%s", f"{len(missing):,}", total / 1e6, store.bucket, root)
-            with progress("Uploading", total) as advance:
+            copy.send(missing)
+        if missing or not is_marked:
+            copy.mark()
+    return copy.root
 
-                def send(name: str) -> None:
-                    _send(access().client(), folder / name, store.bucket, f"{root}/{name}", advance)
 
-                _in_parallel(send, (name for name in missing if not name.startswith("manifest.")))
-                _in_parallel(send, (name for name in missing if name.startswith("manifest.")))
-        if missing or marker not in there:
-            summary = json.dumps({"files": len(sizes), "bytes": sum(sizes.values())})
-            access().client().put_object(Bucket=store.bucket, Key=marker, Body=summary.encode())
-    return root
+class _Copy:
+    def __init__(self, folder: Path, store: Store, access: Callable[[], S3Access]) -> None:
+        self.folder, self.store, self.access = folder, store, access
+        self.sizes = file_sizes(folder)
+        # Some libraries name their files at random: two builds of the same data must not mingle.
+        self.root = f"{store.prefix}{folder.name}-{digest(self.sizes)[:8]}"
+        self.marker = f"{self.root}.complete"  # beside the copy, where no library's listing meets it
+
+    def survey(self) -> tuple[list[str], bool]:
+        """The files that the store lacks, and whether it has the marker. The marker alone is never believed."""
+        lister = self.access().client().get_paginator("list_objects_v2")
+        pages = lister.paginate(Bucket=self.store.bucket, Prefix=self.root)
+        there = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", ())}
+        missing = [name for name, size in self.sizes.items() if there.get(f"{self.root}/{name}") != size]
+        return missing, self.marker in there
+
+    def send(self, names: list[str]) -> None:
+        total = sum(self.sizes[name] for name in names)
+        log.info("Uploading %s files (%.1f MB) to %s", f"{len(names):,}", total / 1e6, self.store.url)
+        with progress("Uploading", total) as advance:
+            small = [name for name in names if self.sizes[name] <= SMALL and not _is_manifest(name)]
+            if self.store.is_ours and len(small) > BUNDLE:
+                bundles = (small[start : start + BUNDLE] for start in range(0, len(small), BUNDLE))
+                _in_parallel(self._send_bundle, bundles, advance)
+                names, _ = self.survey()
+            _in_parallel(self._send_file, filterfalse(_is_manifest, names), advance)
+            _in_parallel(self._send_file, filter(_is_manifest, names), advance)
+
+    def mark(self) -> None:
+        summary = json.dumps({"files": len(self.sizes), "bytes": sum(self.sizes.values())})
+        self.access().client().put_object(Bucket=self.store.bucket, Key=self.marker, Body=summary.encode())
+
+    def _send_file(self, name: str, advance: Advance) -> None:
+        from boto3.s3.transfer import TransferConfig
+
+        client, path, key = self.access().client(), self.folder / name, f"{self.root}/{name}"
+        if self.sizes[name] >= IN_PARTS_FROM:
+            config = TransferConfig(IN_PARTS_FROM, max_concurrency=4, preferred_transfer_client="classic")
+            client.upload_file(str(path), self.store.bucket, key, Callback=advance, Config=config)
+        else:
+            with path.open("rb") as body:
+                client.put_object(Bucket=self.store.bucket, Key=key, Body=body)
+            advance(self.sizes[name])
+
+    def _send_bundle(self, names: list[str], advance: Advance) -> None:
+        """MinIO unpacks an archive into ordinary objects, for about a third of the CPU time of sending each."""
+        body = io.BytesIO()
+        with tarfile.open(fileobj=body, mode="w", dereference=True) as archive:
+            for name in names:
+                archive.add(self.folder / name, f"{self.root}/{name}")
+        unpacked = {"Key": f"{self.root}.tar", "Metadata": {"snowball-auto-extract": "true"}}
+        self.access().client().put_object(Bucket=self.store.bucket, Body=body.getvalue(), **unpacked)
+        advance(sum(self.sizes[name] for name in names))
+
+
+def _is_manifest(name: str) -> bool:
+    return name.startswith("manifest.")
 
 
 def _place(store: Store, access: S3Access) -> str:
     return f"{store.url} at {access.endpoint}" if access.endpoint else store.url
 
 
-def _list(client: Any, bucket: str, prefix: str) -> dict[str, int]:
-    pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
-    return {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", ())}
-
-
-def _send(client: Any, path: Path, bucket: str, key: str, advance: Callable[[float], None]) -> None:
-    from boto3.s3.transfer import TransferConfig
-
-    size = path.stat().st_size
-    if size >= IN_PARTS_FROM:
-        config = TransferConfig(IN_PARTS_FROM, max_concurrency=4, preferred_transfer_client="classic")
-        client.upload_file(str(path), bucket, key, Callback=advance, Config=config)
-    else:
-        with path.open("rb") as body:
-            client.put_object(Bucket=bucket, Key=key, Body=body)
-        advance(size)
-
-
-def _in_parallel(send: Callable[[str], None], names: Iterable[str]) -> None:
+def _in_parallel(send: Callable[[T, Advance], None], items: Iterable[T], advance: Advance) -> None:
     pool = ThreadPoolExecutor(THREADS)
     try:
-        for _ in pool.map(send, names):
+        for _ in pool.map(lambda item: send(item, advance), items):
             pass
     finally:
         pool.shutdown(cancel_futures=True)  # after a failure or Ctrl-C, the rest are not tried

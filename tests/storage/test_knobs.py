@@ -3,6 +3,7 @@ import os
 import pytest
 
 from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.location import S3Access
 from loaderbench.storage.secrets import remember, scrub, take_secrets
 from loaderbench.storage.settings import read_store
 from loaderbench.storage.stores import check_storage
@@ -92,3 +93,11 @@ def test_scrub_masks_what_it_knows_and_what_looks_signed():
     remember("generated-key")
     text = "planted/in+env planted%2Fin%2Benv generated-key harmless http://me:pw@host/?X-Amz-Signature=abc&x=1"
     assert scrub(text) == "*** *** *** harmless http://***@host/?X-Amz-Signature=***&x=1"
+
+
+def test_the_users_token_and_proxy_do_not_reach_our_server():
+    os.environ["AWS_SESSION_TOKEN"] = "for-other-keys"
+    environment = S3Access("key", "secret", endpoint="http://127.0.0.1:9000").environment()
+    assert environment["AWS_SESSION_TOKEN"] == ""
+    assert "127.0.0.1" in environment["no_proxy"].split(",")
+    assert S3Access("key", "secret", "its-own").environment()["AWS_SESSION_TOKEN"] == "its-own"

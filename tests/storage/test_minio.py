@@ -12,6 +12,7 @@ import pytest
 import storing
 from loaderbench.datasets.errors import Unavailable
 from loaderbench.storage import minio as program
+from loaderbench.storage import upload
 from loaderbench.storage.stores import StorageError, Stores
 from storing import config, folder_of, survivors
 
@@ -112,3 +113,14 @@ def test_a_server_that_does_not_start_is_quoted_without_its_keys(bare_machine, s
     bare_machine("minio", 'echo "bad drive, $MINIO_ROOT_PASSWORD"; exit 3')
     with pytest.raises(StorageError, match=r"exit status 3: bad drive, \*\*\*\)"):
         stores.place(config("minio"), folder)
+
+
+def test_small_files_arrive_whole_in_bundles(minio, stores, tmp_path, monkeypatch):
+    folder = folder_of(tmp_path / "set", count=120, size=100)
+    singly, send_file = [], upload._Copy._send_file
+    monkeypatch.setattr(upload._Copy, "_send_file", lambda *call: (singly.append(call[1]), send_file(*call)))
+    location = stores.place(config("minio"), folder)
+    assert singly == ["manifest.json"]
+    assert location.s3.client().list_objects_v2(Bucket="loaderbench")["KeyCount"] == 122
+    for path in folder.rglob("*7.bin"):
+        assert location.read(str(path.relative_to(folder))) == path.read_bytes()
