@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from loaderbench.datasets.work import Sample, Work
 
 PREFETCH = 2  # DataLoader's default, which Hub gives no way to change
+_NO_BOXES = np.zeros((0, 4), np.float32)
 
 
 class Hub(Adapter):
@@ -67,7 +68,6 @@ class Hub(Adapter):
 
         if not len(spec.ids()):
             return ()
-        height, width = spec.work.size
         with ranks_as_in(spec):
             loader: Iterable[Any] = _view(spec).pytorch(
                 transform=partial(_decode, spec.work),
@@ -77,7 +77,7 @@ class Hub(Adapter):
                 collate_fn=spec.work.collate,
                 pin_memory=spec.pin_memory,
                 shuffle=spec.shuffle,
-                buffer_size=spec.knobs["shuffle_buffer"] * 3 * height * width * 4 / MB,
+                buffer_size=spec.knobs["shuffle_buffer"] * _sample_bytes(spec.work) / MB,
                 return_index=False,
             )
         return loader
@@ -113,10 +113,17 @@ def _view(spec: LoaderSpec) -> Any:
     return view
 
 
+def _sample_bytes(work: "Work") -> int:
+    """Hub bounds its buffer by bytes, and only the transform knows how many a sample has."""
+    blank = io.BytesIO()
+    Image.new("RGB", (work.size.width, work.size.height)).save(blank, "jpeg")
+    return int(work.sample(0, blank.getvalue(), 0, _NO_BOXES, np.zeros(0, np.int64))["image"].nbytes)
+
+
 def _decode(work: "Work", row: dict[str, Any]) -> "Sample":
     labels = row["labels"]
     label = labels[0] if work.task == "classification" else -1
-    boxes = row["boxes"].reshape(-1, 4) if "boxes" in row else np.zeros((0, 4), np.float32)
+    boxes = row["boxes"].reshape(-1, 4) if "boxes" in row else _NO_BOXES
     sample = work.sample(row["ids"][0], row["images"], label, boxes, labels)
     # The shuffle buffer weighs each value, and knows only arrays and tensors.
     return {name: np.array(value) if isinstance(value, int) else value for name, value in sample.items()}
