@@ -104,7 +104,7 @@ class _Download(io.RawIOBase):
 
     def __init__(self, client: Any, bucket: str, key: str) -> None:
         self.client, self.bucket, self.key = client, bucket, key
-        reply = client.get_object(Bucket=bucket, Key=key)
+        reply = self._get()
         self.body, self.size, self.version = reply["Body"], reply["ContentLength"], reply["ETag"]
         self.position = 0
 
@@ -124,6 +124,13 @@ class _Download(io.RawIOBase):
             self.body.close()
         super().close()
 
+    def _get(self, **options: str) -> Any:
+        try:
+            return self.client.get_object(Bucket=self.bucket, Key=self.key, **options)
+        except Exception as error:
+            # boto3's errors cannot be pickled, so a worker would lose them, and hang or end its epoch early.
+            raise OSError(f"Cannot read s3://{self.bucket}/{self.key}: {error}") from error
+
     def _next(self, most: int | None) -> bytes:
         if self.position == self.size:
             return b""
@@ -131,8 +138,7 @@ class _Download(io.RawIOBase):
         for attempt in range(ATTEMPTS):
             if attempt:
                 self.body.close()
-                rest = {"Range": f"bytes={self.position}-", "IfMatch": self.version}
-                self.body = self.client.get_object(Bucket=self.bucket, Key=self.key, **rest)["Body"]
+                self.body = self._get(Range=f"bytes={self.position}-", IfMatch=self.version)["Body"]
             try:
                 data: bytes = self.body.read(most)
             except Exception as error:  # botocore's, urllib3's or the socket's, depending on their versions
