@@ -2,14 +2,13 @@
 
 import glob
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
-
-from braceexpand import UnbalancedBracesError, braceexpand
 
 from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.progress import progress
@@ -20,6 +19,7 @@ from loaderbench.datasets.sources.sampling import fair_order
 from loaderbench.datasets.sources.source import Contents, Recipe
 
 SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")  # {000..099} or {a,b}
 LABEL_FILES = ("cls", "cls.txt", "class", "label", "json")  # in order of preference
 LABEL_FIELDS = ("label", "cls", "class")
 LABEL_BYTES = 1 << 20
@@ -104,14 +104,18 @@ def _in_folder(root: Path, split: str, data_dir: Path) -> list[Path]:
 
 
 def _matching(pattern: str) -> Iterator[Path]:
-    try:
-        for part in [pattern] if Path(pattern).exists() else braceexpand(pattern):
-            matches = [part] if Path(part).exists() else sorted(glob.glob(part, recursive=True))  # noqa: PTH207
-            if not matches:
-                raise UsageError(f"No file matches {part}: {EXPECTED}.")
-            yield from map(Path, matches)
-    except UnbalancedBracesError:
-        raise UsageError(f"The braces in {pattern} do not match: {EXPECTED}.") from None
+    """Lazily, unlike braceexpand, so that a mistyped range ends at its first missing file and not out of memory."""
+    if files.stamp(pattern) != files.MISSING:
+        yield Path(pattern)
+    elif braces := BRACES.search(pattern):
+        first, last, choices = braces.groups()
+        parts = choices.split(",") if choices else (f"{n:0{len(first)}}" for n in range(int(first), int(last) + 1))
+        for part in parts:
+            yield from _matching(pattern[: braces.start()] + part + pattern[braces.end() :])
+    elif matches := glob.glob(pattern, recursive=True):  # noqa: PTH207 (pathlib takes no absolute pattern)
+        yield from map(Path, sorted(matches))
+    else:
+        raise UsageError(f"No file matches {pattern}: {EXPECTED}.")
 
 
 def _scan(shard: Path) -> list[Sample]:
