@@ -1,10 +1,11 @@
 """Hugging Face datasets over Parquet files, read through PyTorch's DataLoader."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -45,6 +46,10 @@ class HuggingFace(Adapter):
         write_parquet(data, folder, knobs["shard_size"], knobs["row_group_size"])
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        if find_spec("datasets.distributed") is None:
+            raise Unavailable(
+                "Another `datasets` on sys.path hides Hugging Face's: start Python with -P, or elsewhere."
+            )
         from loaderbench.loaders.parts.huggingface_loader import mapped, streamed
 
         if spec.location.s3 and not spec.knobs["streaming"]:

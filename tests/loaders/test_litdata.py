@@ -1,0 +1,48 @@
+import pytest
+
+import apart
+import litdata_probes as probes
+from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.loaders.litdata import LitData
+from storing import closed_port
+
+
+@pytest.fixture(scope="module")
+def call():
+    with apart.process_for("litdata") as call:
+        yield call
+
+
+def test_an_epoch_is_exact_after_one_that_was_broken_off(call, tmp_path):
+    assert sorted(call(probes.epoch_after_a_broken_one, tmp_path)) == list(range(36))
+
+
+def test_close_ends_persistent_workers(call, tmp_path):
+    assert call(probes.children_after_close, tmp_path) == (2, 0)
+
+
+def test_ranks_share_one_chunk_on_a_network_disk(call, tmp_path):
+    (first, second), evening_out = call(probes.shares_on_a_network_disk, tmp_path)
+    assert (len(first), len(second), len({*first, *second})) == (8, 8, 16)
+    assert evening_out == (3, 0)
+
+
+def test_a_subset_is_not_split_again(call, tmp_path):
+    assert sorted(call(probes.subset_in_a_group, tmp_path, [2, 3, 11, 18])) == [2, 3, 11, 18]
+
+
+def test_too_few_samples_for_a_batch_on_each_rank_are_refused(call, tmp_path):
+    with pytest.raises(Unsupported, match="lower batch_size"):
+        call(probes.open_on_three_ranks, tmp_path, 11)
+
+
+def test_a_refused_connection_is_given_up_on(call, tmp_path):
+    with closed_port() as endpoint:
+        error, pauses = call(probes.open_remote, tmp_path, endpoint)
+    assert error == "EndpointConnectionError"
+    assert 0 < pauses < 10
+
+
+def test_an_empty_chunk_is_refused():
+    with pytest.raises(UsageError, match="shard_size"):
+        LitData().check({"shard_size": 0, "prefetch": 2, "max_pre_download": 4})
