@@ -72,7 +72,9 @@ class Link:
         warnings = list(self._cache_warnings())
         if counts and counts.requests and counts.timeline:
             warnings += [*self._load_warnings(counts), *self._link_warnings(counts)]
-        return warnings
+        if (self.server and self.server.death()) or (self.proxy and (counts is None or counts.unreachable)):
+            warnings.append(f"The loader went on through a fault {self.trouble()}: measure again")
+        return [f"{warning}." for warning in warnings]
 
     def trouble(self) -> str | None:
         """What went wrong on the storage's side, to go with a failed trial's own message."""
@@ -87,7 +89,7 @@ class Link:
             causes += [
                 f"{times} of its replies were {code}" for code, times in counts.statuses.items() if code >= "400"
             ]
-        return f"Storage: {'; '.join(causes)}." if causes else None
+        return f"(Storage: {'; '.join(causes)}.)" if causes else None
 
     def _cache_warnings(self) -> Iterator[str]:
         share = self.cached_share

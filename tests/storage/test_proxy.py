@@ -138,6 +138,7 @@ def test_a_dead_proxy_leaves_the_cells_empty():
         link.proxy.process.wait()
         assert (link.cells(), link.fetched(0, time.monotonic())) == ({}, None)
         assert "the proxy died" in link.trouble()
+        assert "the proxy died" in link.warnings()[0]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +158,9 @@ def test_each_bottleneck_has_its_warning(changes, server_cpu_s, warning):
 
         def cpu_s(self):
             return next(self.readings)
+
+        def death(self):
+            return None
 
         def counts(self):
             calm = {"requests": 100, "asked_s": 2.0, "held_s": 2.02, "timeline": [(0, 1), (10, 2)], "cpu_s": 0.1}
