@@ -1,0 +1,28 @@
+"""Which data loader, with which settings, keeps your accelerator fed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from loaderbench.datasets.errors import UsageError
+    from loaderbench.results.load import load_results
+    from loaderbench.sweep.reopen import open_loader
+    from loaderbench.timing.account import Measurement
+    from loaderbench.timing.measure import measure
+
+__all__ = ["Measurement", "UsageError", "load_results", "measure", "open_loader"]
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "Measurement": "timing.account",
+    "UsageError": "datasets.errors",
+    "load_results": "results.load",
+    "measure": "timing.measure",
+    "open_loader": "sweep.reopen",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loaderbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"loaderbench.{_HOMES[name]}"), name)

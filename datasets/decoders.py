@@ -23,4 +23,3 @@ def with_torchcodec(encoded: bytes) -> Picture:
 
 
 DECODERS: dict[str, Callable[[bytes], Picture]] = {"pil": with_pillow, "torchcodec": with_torchcodec}
-

@@ -97,7 +97,9 @@ class Work:
             return geometry.whole(image)
         if self.transform != "imagenet":
             return geometry.centre(image, self.size)
-        return geometry.random_area(image, draws) if self.augment else geometry.centre(image, self.size, IMAGENET_CENTRE)
+        return (
+            geometry.random_area(image, draws) if self.augment else geometry.centre(image, self.size, IMAGENET_CENTRE)
+        )
 
     def _apply(self, picture: Picture, boxes: Boxes) -> tuple[torch.Tensor, Boxes]:
         draws = torch.rand(5).tolist() if self.is_random else []

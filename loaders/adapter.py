@@ -66,5 +66,5 @@ class Adapter(ABC):
         return 2.0
 
     def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
-        """The most samples an epoch that the library drops, and repeats, by design to give several ranks equal shares."""
+        """The most samples an epoch that the library drops, and repeats, by design, to give ranks equal shares."""
         return 0, 0

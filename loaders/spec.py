@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from loaderbench.datasets.location import Location
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.record import Ints

@@ -51,6 +51,18 @@ class Config:
                 flat[name] = list(value) if isinstance(value, tuple) else value
         return flat
 
+    def dealing(self, ranks: int) -> str | None:
+        """How loaderbench deals the samples to ranks, or None where that is left to the library."""
+        if ranks == 1 and not self.rect:
+            return None
+        if self.sharding == "auto":
+            return "contiguous" if self.phase == "eval" else None
+        return self.sharding
+
+    @property
+    def split(self) -> str:
+        return str(self.dataset.knobs.get("split") or ("train" if self.phase == "train" else "val"))
+
     @property
     def id(self) -> str:
         return digest({key: value for key, value in self.keys().items() if value is not None})[:12]

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from loaderbench.datasets.errors import UsageError
 
+Arrays = Mapping[str, NDArray[Any]]
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -41,6 +43,7 @@ class ResultFolder:
     traces/ID.npz    an entry per rank and step: `rank`, `epoch`, `samples`, `in_window`, and the seconds since the
                      loader was first asked at which the batch was `asked` for and `arrived`, and the step `began` and
                      was `done`
+    predictions/ID.npz  with `phase=eval` and a real model, per sample: `id`, `label`, `score` and `loss`
     logs/ID.log      what the trial's processes printed
     machine.json     the machine that started the sweep
     commands.json    the command lines that were run into this folder, without credentials
@@ -55,22 +58,28 @@ class ResultFolder:
             except ValueError as error:
                 raise UsageError(f"{file} is not a trial record ({error}): restore it or delete it.") from None
 
-    def save(self, record: Mapping[str, Any], trace: Mapping[str, NDArray[Any]] | None) -> None:
+    def save(self, record: Mapping[str, Any], trace: Arrays | None, predictions: Arrays | None = None) -> None:
         trial_id = record["row"]["trial_id"]
-        if trace is not None:
-            with replacing(self._trace_path(trial_id)) as temporary, temporary.open("wb") as file:
-                np.savez(file, allow_pickle=False, **trace)
+        for path, arrays in ((self._trace_path(trial_id), trace), (self.predictions_path(trial_id), predictions)):
+            if arrays is None:
+                path.unlink(missing_ok=True)  # of an earlier attempt
+                continue
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                np.savez(file, allow_pickle=False, **arrays)
         write_json(self._record_path(trial_id), record)
 
     def remove(self, trial_id: str) -> None:
-        for path in (self._record_path(trial_id), self._trace_path(trial_id), self.log_path(trial_id)):
-            path.unlink(missing_ok=True)
+        for path_of in (self._record_path, self._trace_path, self.predictions_path, self.log_path):
+            path_of(trial_id).unlink(missing_ok=True)
 
     def trace(self, trial_id: str) -> dict[str, NDArray[Any]] | None:
         if not self._trace_path(trial_id).is_file():
             return None
         with np.load(self._trace_path(trial_id)) as arrays:
             return dict(arrays)
+
+    def predictions_path(self, trial_id: str) -> Path:
+        return self.path / "predictions" / f"{trial_id}.npz"
 
     def log_path(self, trial_id: str) -> Path:
         return self.path / "logs" / f"{trial_id}.log"

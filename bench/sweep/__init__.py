@@ -1,0 +1,1 @@
+"""Many trials: planning, running and resuming them."""

@@ -1,0 +1,1 @@
+"""One trial, in a process tree of its own."""

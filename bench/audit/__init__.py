@@ -1,0 +1,1 @@
+"""Whether the data was right. A speed counts only if it was."""

@@ -1,0 +1,109 @@
+"""From overrides to the configurations of a sweep."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from loaderbench.config.groups import GROUPS, REQUIRED, Groups
+from loaderbench.config.overrides import Grid, parse
+from loaderbench.config.presets import preset_grids
+from loaderbench.config.rules import check, normalised
+from loaderbench.config.settings import Choice, Config, RunOptions
+from loaderbench.config.values import checked
+from loaderbench.datasets.errors import UsageError, unknown
+
+_RUN_KEYS = [field.name for field in fields(RunOptions)]
+
+
+def expand(overrides: Sequence[str], sweep: bool, groups: Groups) -> tuple[list[Config], RunOptions]:
+    """Every distinct configuration, checked. What is typed replaces the same key in each grid of a preset."""
+    is_preset = any(override.lstrip("+").startswith("experiment=") for override in overrides)
+    typed = parse(overrides, sweep or is_preset, groups.options)
+    presets = [grid for name in typed.pop("experiment", []) for grid in preset_grids(groups, str(name))] or [{}]
+    grids = [preset | typed for preset in presets]
+    chosen = {group: _chosen(grids, group, groups) for group in GROUPS}
+    _check_keys(typed, chosen, groups)
+    for preset in presets:  # its knobs may belong to an option that was typed over
+        _check_keys(preset, {group: _chosen(presets + grids, group, groups) for group in GROUPS}, groups)
+    options = _run_options(grids, groups)
+    configs: dict[str, Config] = {}
+    for config in (config for grid in grids for config in _combinations(grid, groups)):
+        configs.setdefault(config.id, config)
+        if len(configs) * options.repeats > options.max_trials:
+            most = options.repeats * sum(math.prod(map(len, grid.values())) for grid in grids)
+            raise UsageError(
+                f"The sweep has up to {most:,} trials, above the limit of {options.max_trials:,}: raise max_trials."
+            )
+    if chosen["storage"] == ["local"] and typed.get("network", ["direct"]) != ["direct"]:
+        raise UsageError("network shapes the link to remote storage: add storage=minio.")
+    for config in configs.values():
+        check(config)
+    return list(configs.values()), options
+
+
+def config_from_keys(keys: Mapping[str, Any], groups: Groups) -> Config:
+    """One configuration from typed values, as `Config.keys` gives them."""
+    grid = {key: [value] for key, value in keys.items()}
+    _check_keys(grid, {group: _chosen([grid], group, groups) for group in GROUPS}, groups)
+    (config,) = _combinations(grid, groups)
+    check(config)
+    return config
+
+
+def _chosen(grids: Sequence[Grid], group: str, groups: Groups) -> list[str]:
+    return list(dict.fromkeys(str(name) for grid in grids for name in grid.get(group, [groups.defaults[group]])))
+
+
+def _check_keys(grid: Grid, chosen: Mapping[str, list[str]], groups: Groups) -> None:
+    """A knob must belong to at least one of the options in the sweep."""
+    knobs = [f"{group}.{knob}" for group in GROUPS for name in chosen[group] for knob in groups.knobs(group, name)]
+    for key in grid:
+        if key in groups.defaults or key in knobs:
+            continue
+        group, _, knob = key.partition(".")
+        if group in GROUPS and (
+            owners := [name for name in groups.options(group) if knob in groups.knobs(group, name)]
+        ):
+            raise UsageError(
+                f"{key} belongs to {group}={' or '.join(owners)}, not to {group}={','.join(chosen[group])}."
+            )
+        raise unknown("key", key, [*groups.defaults, "experiment", *dict.fromkeys(knobs)])
+
+
+def _run_options(grids: Sequence[Grid], groups: Groups) -> RunOptions:
+    values = {}
+    for key in _RUN_KEYS:
+        given = [value for grid in grids for value in grid.get(key, [])] or [groups.defaults[key]]
+        if any(value != given[0] for value in given):
+            raise UsageError(f"{key} is the same for a whole sweep: give it one value.")
+        values[key] = checked(key, given[0], groups.defaults[key])
+    out, data_dir = values.pop("out"), values.pop("data_dir")
+    return RunOptions(**values, out=out and Path(out), data_dir=Path(data_dir or user_cache_path("loaderbench")))
+
+
+def _combinations(grid: Grid, groups: Groups) -> Iterator[Config]:
+    """A knob applies to the options that own it, and is dropped for the rest."""
+    plain = [field.name for field in fields(Config) if field.name not in GROUPS]
+    axes: dict[str, list[Any]] = {group: _choices(grid, group, groups) for group in GROUPS}
+    for key in plain:
+        axes[key] = [checked(key, value, groups.defaults[key]) for value in grid.get(key, [groups.defaults[key]])]
+    for values in product(*axes.values()):
+        yield normalised(dict(zip(axes, values, strict=True)))
+
+
+def _choices(grid: Grid, group: str, groups: Groups) -> list[Choice]:
+    choices = []
+    for name in _chosen([grid], group, groups):
+        axes = {}
+        for knob, default in groups.knobs(group, name).items():
+            key = f"{group}.{knob}"
+            if default == REQUIRED and None in grid.get(key, [None]):
+                raise UsageError(f"{group}={name} needs {key}.")
+            axes[knob] = [checked(key, value, default) for value in grid.get(key, [default])]
+        choices += [Choice(name, dict(zip(axes, values, strict=True))) for values in product(*axes.values())]
+    return choices

@@ -1,0 +1,60 @@
+"""How a configuration's keys bear on each other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from loaderbench.config.settings import Choice, Config
+from loaderbench.datasets import catalog, factory
+from loaderbench.datasets.errors import UsageError
+from loaderbench.loaders.registry import find_adapter
+from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.results.machine import gpu_names
+from loaderbench.storage.stores import check_storage
+
+
+def normalised(keys: dict[str, Any]) -> Config:
+    """Fill in what depends on other keys, and clear what has no effect, so that equal measurements get one id."""
+    ranks = keys["ranks"] or torchrun_size()
+    if keys["gpus"] is None:
+        keys["gpus"] = (ranks or 1) if gpu_names() else 0
+    keys["ranks"] = ranks or max(keys["gpus"], 1)
+    if isinstance(keys["filter"], list):
+        keys["filter"] = tuple(sorted(set(map(str, keys["filter"]))))
+    if keys["storage"].name == "local":
+        keys["network"] = Choice("direct")
+    if keys["phase"] == "eval":
+        keys["shuffle"] = False
+    if keys["loader"].name == "custom":  # it brings its own data, decoder and transforms
+        keys |= {"dataset": Choice("custom"), "transform": Choice("custom"), "decoder": "custom"}
+    return Config(**keys)
+
+
+def check(config: Config) -> None:
+    """All that can be refused without reading any data."""
+    if config.gpus not in (0, config.ranks):
+        raise UsageError(f"gpus={config.gpus} does not fit ranks={config.ranks}: a rank has one GPU, or set gpus=0.")
+    if torchrun_size() not in (None, config.ranks):
+        raise UsageError(f"torchrun started {torchrun_size()} ranks, so ranks={config.ranks} cannot be run.")
+    if config.phase == "train" and (config.rect or config.sharding == "rank0"):
+        raise UsageError(f"{'rect=true' if config.rect else 'sharding=rank0'} is for validation: add phase=eval.")
+    if config.rect and config.transform.name == "custom":
+        raise UsageError(
+            "rect=true resizes and pads the images itself, so it cannot follow a custom transform or loader."
+        )
+    for choice in (config.loader, config.model, config.transform):
+        for knob in ("factory", "adapter"):
+            if reference := choice.knobs.get(knob):
+                factory.source_hash(reference)
+    check_storage(config)
+    if config.loader.name != "custom":
+        catalog.check(config.dataset.name, config.dataset.knobs)
+        find_adapter(config.loader.name, config.loader.knobs.get("adapter")).check(config.loader.knobs)
+        if config.filter == "paper":
+            catalog.paper_classes(config.dataset.name)
+
+
+def for_verifying(configs: Sequence[Config]) -> list[Config]:
+    """`verify` reads two epochs with no model, so configurations that differ only in those are one."""
+    same = [replace(config, model=Choice("none"), protocol=Choice("epochs", {"epochs": 2})) for config in configs]
+    return list({config.id: config for config in same}.values())

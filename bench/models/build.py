@@ -1,0 +1,38 @@
+"""From `model=` to a consumer."""
+
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from loaderbench.config.settings import Choice
+from loaderbench.datasets import factory
+from loaderbench.datasets.errors import UsageError
+from loaderbench.models import networks
+from loaderbench.models.consumer import Consumer, ModelSpec, emulated
+from loaderbench.models.training import Training
+from loaderbench.models.validation import Validation
+
+
+def build_consumer(model: Choice, spec: ModelSpec, cores: int) -> Consumer:
+    """`cores` is this rank's share of the host, which a model on the CPU may use."""
+    if model.name == "none":
+        return Consumer()
+    if model.name == "emulated":
+        return Consumer(emulated(model.knobs["step_ms"]))
+    torch.manual_seed(spec.seed)
+    torch.set_num_threads(cores if spec.device == "cpu" else 1)
+    make = factory.load(model.knobs["factory"]) if model.name == "custom" else getattr(networks, model.name)
+    made = make(spec)
+    if not callable(made):
+        raise UsageError(f"model.factory must return a torch module or a step function, not {type(made).__name__}.")
+    consumer = _around(made.to(spec.device), model, spec) if isinstance(made, nn.Module) else Consumer(made)
+    consumer.cells["model_threads"] = torch.get_num_threads()
+    return consumer
+
+
+def _around(network: nn.Module, model: Choice, spec: ModelSpec) -> Consumer:
+    autocast = model.knobs["autocast"] and spec.device != "cpu"
+    average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn()) if model.knobs["ema"] else None
+    if spec.phase == "eval":
+        return Validation(network if average is None else average, spec, autocast)
+    return Training(network, average, spec, autocast)

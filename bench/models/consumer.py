@@ -1,0 +1,53 @@
+"""The step that takes each batch, as a configuration asks for it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from loaderbench.datasets.geometry import Size
+from loaderbench.loaders.spec import Spec
+from loaderbench.ranks.team import Team
+from loaderbench.timing.loop import Step
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSpec(Spec):
+    """What a model's factory is told. For a user's own loader the data is unknown, and these are ImageNet's."""
+
+    task: str = "classification"
+    num_classes: int = 1000
+    image_size: Size = Size(224, 224)  # noqa: RUF009
+
+
+@dataclass
+class Consumer:
+    """`step` takes a batch that is on the device. None is no step at all."""
+
+    step: Step | None = None
+    cells: dict[str, Any] = field(default_factory=dict)
+    predictions: Mapping[str, Any] | None = None
+
+    def wrap_up(self, team: Team) -> None:
+        """The work at an epoch's end."""
+
+
+def emulated(step_ms: float) -> Step:
+    """An accelerator that needs this long a step, and none of the host's CPU."""
+    return lambda batch: time.sleep(step_ms / 1000)
+
+
+def on_device(step: Step | None, device: torch.device) -> Step | None:
+    """The same step after the copy to the device, which every batch gets, whether there is a model or not."""
+    if device.type == "cpu":
+        return step
+
+    def copy_and_step(batch: Any) -> None:
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+        if step:
+            step(batch)
+
+    return copy_and_step

@@ -1,0 +1,78 @@
+"""Each library's copy of the data, written once in a process of its own."""
+
+import logging
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from loaderbench.config.settings import RunOptions
+from loaderbench.datasets.cache import build_once, digest, require_space
+from loaderbench.loaders.adapter import PLAIN_FILES
+from loaderbench.sweep.host import Host
+from loaderbench.sweep.plan import Plan
+from loaderbench.sweep.support import adapter_of
+from loaderbench.trial.containment import contained
+from loaderbench.trial.job import ConversionJob, Outcome, Ranks, Request
+
+log = logging.getLogger(__name__)
+
+
+class ConversionFailed(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.message)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class Copy:
+    folder: Path
+    files: tuple[str, ...]
+    nbytes: int
+
+
+class Formats:
+    def __init__(self, host: Host, options: RunOptions) -> None:
+        self.host, self.options = host, options
+        self._known: dict[Path, Copy | ConversionFailed] = {}
+
+    def copy_for(self, plan: Plan) -> Copy:
+        assert plan.samples is not None
+        assert plan.installation is not None
+        adapter, knobs = adapter_of(plan.config), plan.config.loader.knobs
+        if adapter.format == PLAIN_FILES:
+            return Copy(plan.samples.folder, (), plan.samples.nbytes)
+        key = digest(
+            plan.samples.fingerprint, plan.installation.version, [knobs[name] for name in adapter.format_knobs]
+        )
+        folder = self.options.data_dir / "formats" / f"{adapter.format}-{key}"
+        if folder not in self._known:
+            try:
+                build_once(folder, lambda partial: self._convert(plan, partial))
+                files = sorted(path for path in folder.rglob("*") if path.is_file())
+                keys = tuple(sorted(path.relative_to(folder).as_posix() for path in files))
+                self._known[folder] = Copy(folder, keys, sum(path.stat().st_size for path in files))
+            except ConversionFailed as failure:
+                self._known[folder] = failure
+        if isinstance(known := self._known[folder], ConversionFailed):
+            raise known
+        return known
+
+    def _convert(self, plan: Plan, folder: Path) -> None:
+        assert plan.samples is not None
+        assert plan.installation is not None
+        what = f"{plan.config.dataset.name} in {plan.config.loader.name}'s format"
+        require_space(folder, plan.samples.nbytes, f"Writing {what}", "lower dataset.samples")
+        log.info("Writing %s", what)
+        request = Request(
+            task="convert",
+            job=pickle.dumps(ConversionJob(plan.config, plan.samples.folder, folder)),
+            ranks=Ranks(),
+            environment=contained(adapter_of(plan.config).package, None),
+            timeout_s=max(self.options.timeout_s, 60),
+            watched=folder,
+        )
+        with self.host.exclusively():
+            outcome = self.host.server(plan.installation).run(request)
+        if outcome.status != "ok":
+            outcome.message = f"While writing {what}: {outcome.message}"
+            raise ConversionFailed(outcome)

@@ -1,0 +1,57 @@
+"""This host's fork servers, and the lock that keeps its trials from overlapping."""
+
+import fcntl
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from loaderbench.loaders.setup.environments import Installation
+from loaderbench.trial.client import ForkServer
+
+log = logging.getLogger(__name__)
+
+
+class Host:
+    def __init__(self) -> None:
+        self._servers: dict[str, ForkServer] = {}
+        self._is_held = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for server in self._servers.values():
+            server.close()
+
+    def server(self, installation: Installation) -> ForkServer:
+        """One per interpreter, started again if it has died."""
+        if installation.python not in self._servers or not self._servers[installation.python].is_alive:
+            self._servers[installation.python] = ForkServer(installation)
+        return self._servers[installation.python]
+
+    def wait_until_ready(self) -> None:
+        for server in self._servers.values():
+            if server.is_alive:
+                server.wait_until_ready()
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """The lock is on a folder that every user can open, so there is no file to own or to leave behind."""
+        if self._is_held:
+            yield
+            return
+        folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another sweep's trial on this host")
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            self._is_held = True
+            yield
+        finally:
+            self._is_held = False
+            os.close(folder)

@@ -1,0 +1,78 @@
+"""Handing trials to one of Hydra's launchers, such as submitit's for Slurm. Each job writes its own record."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from loaderbench.config.groups import Groups
+from loaderbench.config.settings import RunOptions
+from loaderbench.datasets.errors import UsageError
+from loaderbench.ranks.team import Team
+from loaderbench.results.folder import ResultFolder
+from loaderbench.storage.stores import Stores
+from loaderbench.sweep import records
+from loaderbench.sweep.host import Host
+from loaderbench.sweep.plan import Trial
+from loaderbench.sweep.runner import Runner
+from loaderbench.trial.job import Outcome
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    trials: Sequence[Trial]
+    folder: ResultFolder
+    options: RunOptions
+
+    def __call__(self, config: DictConfig) -> None:
+        trial = self.trials[config.trial]
+        # Locked before torch is imported, since that would take CPU from another job's trial.
+        with Host() as host, host.exclusively(), Stores(self.options.data_dir) as stores:
+            started = datetime.now()
+            records.save(self.folder, trial, Runner(host, stores, self.options, Team()).run(trial), started)
+
+
+class Launcher:
+    def __init__(self, groups: Groups, overrides: Sequence[str]) -> None:
+        """`overrides` are those that start with `hydra`."""
+        for override in overrides:
+            key = override.lstrip("+~").partition("=")[0]
+            if key.startswith(("hydra.run.dir", "hydra.sweep.", "hydra/sweeper", "hydra.sweeper")):
+                raise UsageError(
+                    f"{key} is loaderbench's to set: use `out` for the folder, and `experiment` for a sweep."
+                )
+        setup_globals()
+        self.loader = ConfigLoaderImpl(groups.search_path)
+        try:
+            self.config = self.loader.load_configuration(None, list(overrides), RunMode.MULTIRUN)
+        except (HydraException, OmegaConfBaseException) as error:
+            hint = " For Slurm, install loaderbench's `slurm` extra." if "submitit" in " ".join(overrides) else ""
+            raise UsageError(" ".join(str(error).partition("Config search path")[0].split()) + hint) from None
+
+    def launch(self, trials: Sequence[Trial], folder: ResultFolder, options: RunOptions) -> list[records.Row]:
+        started, problem = datetime.now(), "see its output"
+        for trial in trials:
+            folder.remove(trial.id)
+        self.config.hydra.sweep.dir = str(folder.path / "hydra").replace("${", "\\${")
+        context = HydraContext(self.loader, Callbacks(self.config))
+        launcher: Any = Plugins.instance().instantiate_launcher(context, _Job(trials, folder, options), self.config)
+        try:
+            launcher.launch([[f"+trial={index}"] for index in range(len(trials))], initial_job_idx=0)
+        except Exception as error:
+            problem = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            log.warning("The launcher reported: %s", problem)
+        rows = {record["row"]["trial_id"]: record["row"] for record in folder.records()}
+        lost = Outcome("failed", f"The launcher's job left no result ({problem}): its files are in hydra/.")
+        return [rows.get(trial.id) or records.save(folder, trial, lost, started) for trial in trials]

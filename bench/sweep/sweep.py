@@ -1,0 +1,89 @@
+"""A sweep from start to end: plan, stage, run what is not yet done, and record each trial as it ends."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import datetime
+from typing import TYPE_CHECKING, Self
+
+from loaderbench.config.settings import Config, RunOptions
+from loaderbench.datasets.errors import UsageError
+from loaderbench.loaders.setup.environments import Installation
+from loaderbench.ranks.hosts import join_sweeps
+from loaderbench.results.folder import ResultFolder
+from loaderbench.storage.stores import Stores
+from loaderbench.sweep import records
+from loaderbench.sweep.display import Display
+from loaderbench.sweep.host import Host
+from loaderbench.sweep.plan import Plan, Trial, plan_all
+from loaderbench.sweep.records import Earlier, Row
+from loaderbench.sweep.runner import Runner
+from loaderbench.trial.job import Outcome
+
+if TYPE_CHECKING:
+    from loaderbench.sweep.launcher import Launcher
+
+log = logging.getLogger(__name__)
+
+
+class Sweep:
+    """Holds the fork servers and the stores, and ends them with the block."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options, self.sweeps = options, join_sweeps()
+        self._stack = ExitStack()
+        self._host = self._stack.enter_context(Host())
+        self._runner = Runner(self._host, self._stack.enter_context(Stores(options.data_dir)), options, self.sweeps)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def warm_up(self) -> None:
+        """Import torch in the background while the data is found."""
+        self._host.server(Installation(sys.executable, ""))
+
+    def plan(self, configs: Sequence[Config]) -> list[Plan]:
+        return plan_all(configs, self.options.data_dir)
+
+    def stage(self, plans: Sequence[Plan]) -> list[Outcome]:
+        """Convert and upload for all before any is timed. Returns what stood in the way."""
+        return [staged for plan in plans if isinstance(staged := self._runner.stage(plan), Outcome)]
+
+    def run(self, trials: Sequence[Trial], folder: ResultFolder, launcher: "Launcher | None" = None) -> list[Row]:
+        """The rows of these trials, with those that were `ok` already. Under torchrun only rank 0 has any."""
+        is_lead = self.sweeps.rank == 0
+        if len({tuple(ids) for ids in self.sweeps.all_gather([trial.id for trial in trials])}) > 1:
+            raise UsageError("The hosts plan different trials: they need the same command, data and library versions.")
+        earlier = Earlier(folder) if is_lead else None
+        finished = self.sweeps.agree(set(earlier.finished) if earlier else set())
+        pending = [trial for trial in trials if trial.id not in finished]
+        rows = [earlier.finished[trial.id] for trial in trials if earlier and trial.id in finished]
+        if rows:
+            log.info("%d of %d trials are done already", len(rows), len(trials))
+        self.stage(list({id(trial.plan): trial.plan for trial in pending}.values()))
+        if earlier is None:
+            for trial in pending:
+                self._runner.run(trial)
+        elif launcher and pending:
+            self._stack.close()  # each job has servers of its own
+            rows += launcher.launch(pending, folder, self.options)
+            for trial in pending:
+                earlier.forget_attempts(trial)
+        else:
+            rows += self._run_here(pending, earlier)
+        return rows
+
+    def _run_here(self, trials: Sequence[Trial], earlier: Earlier) -> list[Row]:
+        rows = []
+        with Display(trials) as display:
+            for trial in trials:
+                display.begin(trial)
+                started = datetime.now()
+                rows.append(records.save(earlier.folder, trial, self._runner.run(trial), started))
+                earlier.forget_attempts(trial)
+                display.end(trial, rows[-1])
+        return rows

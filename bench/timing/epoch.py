@@ -1,0 +1,40 @@
+"""What one rank observed in one pass over its loader."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# The batch is asked for and arrives; once every rank has one the step begins, and is done.
+STEP = np.dtype([(name, np.float64) for name in ("asked", "arrived", "began", "done", "samples")])
+
+
+@dataclass
+class Epoch:
+    started: float
+    ended: float | None = None  # None if the pass was left before its end
+    steps: "array[float]" = field(default_factory=lambda: array("d"))  # flat, so that the loop makes no garbage
+    ids: list[Any] = field(default_factory=list)  # per step, as `BatchReader` copied them
+    spare_ids: list[Any] = field(default_factory=list)  # per batch that got no step
+    spare: int = 0  # the samples of those batches
+    dropped: int = 0  # those of them that were left when another rank ran dry
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def set_aside(self, samples: int, ids: Any, dropped: bool) -> None:
+        self.spare_ids.append(ids)
+        self.spare += samples
+        self.dropped += samples if dropped else 0
+
+    def bring_ids_to_host(self) -> None:
+        for copies in (self.ids, self.spare_ids):
+            copies[:] = [ids.tolist() if getattr(ids, "is_cuda", False) else ids for ids in copies]
+
+    def table(self) -> NDArray[Any]:
+        """A copy of the steps, with the fields of `STEP`."""
+        return np.array(self.steps).view(STEP)

@@ -1,0 +1,94 @@
+"""The timed loop. It only observes: which of its steps count is decided elsewhere, from what it wrote down."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from loaderbench.ranks.team import Team
+from loaderbench.timing.batches import BatchReader
+from loaderbench.timing.epoch import Epoch
+
+Step = Callable[[Any], object]
+_END: Any = object()
+
+
+class Loop:
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        step: Step | None,
+        reader: BatchReader,
+        team: Team,
+        *,
+        lockstep: bool = True,
+        settle: Callable[[], object] = lambda: None,
+        wrap_up: Callable[[], object] = lambda: None,
+        pulse: Any = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`settle` waits for the device; `wrap_up` is timed with each epoch's end; a watchdog reads `pulse[0]`."""
+        self.loader, self.step, self.reader, self.team, self.clock = loader, step, reader, team, clock
+        self.settle, self.wrap_up = settle, wrap_up
+        self.lockstep = lockstep and team.size > 1
+        self.pulse = [0.0] if pulse is None else pulse
+        self.epochs: list[Epoch] = []
+        self._batches: Iterator[Any] = iter(())
+
+    def run(self, steps: float = 1, seconds: float = 0.0) -> bool:
+        """Step until both minimums are met. False means that the epoch ended first."""
+        epoch, batches, reader, step = self.epochs[-1], self._batches, self.reader, self.step
+        clock, pulse, note, keep = self.clock, self.pulse, epoch.steps.extend, epoch.ids.append
+        meet = self.team.meet if self.lockstep else None
+        done = clock()
+        deadline, more = done + seconds, True
+        while more:
+            asked = done
+            batch = next(batches, _END)
+            began = arrived = clock()
+            if batch is _END:
+                if meet:
+                    meet(False, False)
+                return self._end_epoch()
+            samples, ids = reader.read(batch)
+            steps -= 1
+            more = steps > 0 or arrived < deadline
+            if meet:
+                everyone_has_a_batch, more = meet(True, more)
+                if not everyone_has_a_batch:
+                    epoch.set_aside(samples, ids, dropped=True)
+                    return self._end_epoch()
+                began = clock()
+            if step:
+                step(batch)
+            pulse[0] = done = clock()
+            note((asked, arrived, began, done, samples))
+            keep(ids)
+        return True
+
+    def start_epoch(self) -> Epoch:
+        self.team.barrier()
+        epoch = Epoch(started=self.clock())
+        self.epochs.append(epoch)
+        self._batches = iter(self.loader)
+        return epoch
+
+    def skip(self, dropped: bool = False) -> bool:
+        """Take a batch for the audit alone, without a step. False means that there was none."""
+        batch = next(self._batches, _END)
+        if batch is _END:
+            self._batches = iter(())  # not every iterator can be asked twice at its end
+            return False
+        self.epochs[-1].set_aside(*self.reader.read(batch), dropped=dropped)
+        self.pulse[0] = self.clock()
+        return True
+
+    def _end_epoch(self) -> bool:
+        epoch = self.epochs[-1]
+        self.wrap_up()
+        self.settle()
+        self.team.barrier()
+        epoch.ended = self.clock()
+        # Another rank ran dry. What is left here is read off the clock, so that dropped can be told from lost.
+        while epoch.dropped and self.skip(dropped=True):
+            pass
+        return False

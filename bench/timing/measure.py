@@ -1,0 +1,54 @@
+"""The timed loop, around any iterable, in the caller's process."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from loaderbench.audit.ids import audit_ids
+from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.ranks.team import Team
+from loaderbench.timing.account import Account, Measurement
+from loaderbench.timing.batches import BatchReader
+from loaderbench.timing.device import DeviceTimer
+from loaderbench.timing.loop import Loop
+from loaderbench.timing.method import Method, guessed_queue
+
+PROTOCOLS = ("steady", "epochs", "cutoff")
+
+
+def measure(
+    iterable: Iterable[Any],
+    step: Callable[[Any], object] | None = None,
+    *,
+    protocol: str = "steady",
+    seconds: float = 3.0,
+    warmup_s: float | None = None,
+    epochs: int = 1,
+    batches: int = 10,
+    count: Callable[[Any], int] | None = None,
+) -> Measurement:
+    """Time a loader, calling `step` on its batches, and return a `Measurement`.
+
+    `steady` times about `seconds` after a warm-up (of `warmup_s`, or a sixth as long), in which some batches may get no
+    step. `epochs` times that many whole epochs, and `cutoff` the first `batches`. `count(batch)` gives the number of
+    samples where the batch's shape does not. If batches are dicts with an `id` entry and the ids repeat within an epoch
+    or go missing from one, the speed would be wrong, and `UsageError` is raised. If CUDA is in use, steps are timed on
+    the current device.
+    """
+    if protocol not in PROTOCOLS:
+        raise unknown("protocol", protocol, PROTOCOLS)
+    if not (0 < seconds < float("inf") and epochs >= 1 and batches >= 2):
+        raise UsageError("measure() needs seconds above 0, epochs of at least 1 and batches of at least 2.")
+    method = Method(
+        protocol=protocol, seconds=seconds, warmup_s=warmup_s, epochs=epochs, batches=batches, queue=guessed_queue()
+    )
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    timer = DeviceTimer(step, cuda) if step and cuda and cuda.is_initialized() else None
+    reader = BatchReader(getattr(iterable, "batch_size", None), count)
+    loop = Loop(iterable, timer or step, reader, Team(), settle=timer.wait if timer else lambda: None)
+    timing = method.for_foreign(iterable).run(loop)
+    if timer:
+        timer.correct(loop.epochs)
+    if problems := audit_ids([loop.epochs]).problems:
+        raise UsageError(" ".join(problems))
+    return Account([loop.epochs], timing).measurement()

@@ -1,0 +1,128 @@
+"""The three ways to drive the loop. Each says which of the steps that it took are to be counted."""
+
+import math
+from dataclasses import dataclass
+
+from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.timing.loop import Loop
+from loaderbench.timing.window import FIRST_STEPS, Queue, Window, steady_steps
+
+_PATIENCE = 5  # short epochs are mostly warm-up: stop at this many times the asked seconds
+
+
+@dataclass(frozen=True)
+class Timing:
+    timed_as: str
+    windows: list[Window]
+    warnings: tuple[str, ...] = ()
+
+
+def epochs(loop: Loop, count: int, seconds: float = 0.0) -> Timing:
+    """Whole epochs, first batch included: `count` of them, and more until `seconds` have passed."""
+    windows: list[Window] = []
+    deadline = loop.clock() + seconds
+    while len(windows) < count or loop.team.agree(loop.clock() < deadline):
+        loop.start_epoch()
+        loop.run(math.inf)
+        _require_steps(loop)
+        windows.append(Window(len(loop.epochs) - 1))
+    return Timing("epochs", windows)
+
+
+def cutoff(loop: Loop, batches: int, queue: Queue) -> Timing:
+    """The paper's: stop after a few batches, and leave out the first."""
+    epoch = loop.start_epoch()
+    loop.run(batches)
+    _require_steps(loop)
+    if len(epoch) < 2:
+        return Timing("epochs", [Window(0)], ("An epoch has a single batch, so it was timed whole.",))
+    warning = (
+        f"The loader works up to {queue.depth} batches ahead, which flatters a cutoff after {len(epoch)}: "
+        "use protocol=steady for its real speed."
+    )
+    return Timing("cutoff", [Window(0, 1, len(epoch))], (warning,) if queue.depth * 10 > len(epoch) else ())
+
+
+def steady(loop: Loop, seconds: float, warmup_s: float | None, queue: Queue, once: bool) -> Timing:
+    """A window of about `seconds` after warm-up, over as many epochs as that takes, or `once` within the first."""
+    windows: list[Window] = []
+    margin_s, remaining, deadline = seconds / 10, seconds, math.inf
+    while True:
+        epoch = loop.start_epoch()
+        going = _first_steps(loop, queue)
+        going = going and loop.run(queue.warm_up_steps - FIRST_STEPS, seconds / 6 if warmup_s is None else warmup_s)
+        warm_up = len(epoch)
+        going = going and loop.run(queue.window_steps, remaining + 2 * margin_s)
+        _require_steps(loop)
+        steps = epoch.table()
+        found = steady_steps(steps["done"], steps["samples"], warm_up, not going, queue, margin_s)
+        if found := loop.team.agree(found):
+            windows.append(Window(len(loop.epochs) - 1, *found))
+            remaining -= steps["done"][found[1] - 1] - steps["done"][found[0] - 1]
+            deadline = min(deadline, loop.clock() + _PATIENCE * seconds)
+        elif not windows and (once or len(loop.epochs) > 1):
+            return _without_window(loop, seconds, once)
+        if going or once or loop.team.agree(remaining <= 0 or loop.clock() > deadline):
+            return Timing("steady", windows)
+
+
+def whole_epochs(loop: Loop, seconds: float, once: bool) -> Timing:
+    """What stands in for `steady` when an epoch has no room for a window."""
+    if once:
+        return epochs(loop, 1)
+    # One epoch of warm-up starts the workers and the model; the model need not sit through all of it.
+    loop.start_epoch()
+    if loop.run(FIRST_STEPS):
+        while loop.skip():
+            pass
+        loop.run()
+    return epochs(loop, 1, seconds)
+
+
+def too_few_batches(batches: int, needed: int) -> str:
+    return (
+        f"An epoch has {batches} batches and a steady window needs {needed}, so whole epochs were timed, "
+        "each with its start-up: use more samples or smaller batches."
+    )
+
+
+def _first_steps(loop: Loop, queue: Queue) -> bool:
+    """Take the first steps, then throw away the batches that piled up behind a slow one.
+
+    Left in the queue they would drain into the window, for minutes if the step is barely faster than the loader.
+    """
+    held = []
+    for _ in range(FIRST_STEPS):
+        if not loop.run():
+            return False
+        loop.settle()
+        held.append(loop.clock() - loop.epochs[-1].table()["arrived"][-1])
+    steps = loop.epochs[-1].table()
+    cycle = max(min(held) + (steps["arrived"] - steps["asked"]).min(), 1e-6)
+    # The pile matters only if the loader is the slower of the two, and then it made at most a batch a cycle.
+    pile = round((sum(held) - FIRST_STEPS * min(held)) / cycle)
+    for _ in range(min(pile, queue.depth + queue.burst) if queue.declared else pile):
+        asked = loop.clock()
+        if not loop.skip() or loop.clock() - asked > cycle:
+            break  # it had to be waited for, so the queue is empty
+    return True
+
+
+def _without_window(loop: Loop, seconds: float, once: bool) -> Timing:
+    epoch = loop.epochs[-1]
+    warning = f"An epoch of {len(epoch)} steps has no room for a steady window, so whole epochs were timed."
+    if not once:
+        return Timing("epochs", epochs(loop, 1, seconds).windows, (warning,))
+    if loop.step and any(loop.team.all_gather(epoch.spare > epoch.dropped)):
+        raise UsageError("The loader's only epoch has no room for a steady window: time it with protocol=epochs.")
+    return Timing("epochs", [Window(0)], (warning,))
+
+
+def _require_steps(loop: Loop) -> None:
+    steps = len(loop.epochs[-1])
+    if steps if loop.lockstep else any(loop.team.all_gather(steps)):
+        return
+    if loop.lockstep:
+        raise Unsupported(f"One of the {loop.team.size} ranks got no samples, so none could step: use fewer ranks.")
+    again = f" in epoch {len(loop.epochs)}: it must be iterable more than once" if len(loop.epochs) > 1 else ""
+    raise UsageError(f"The loader delivered no batch{again}.")

@@ -1,0 +1,77 @@
+"""Which steps of an epoch are steady. Pure arithmetic on times that were already taken."""
+
+from dataclasses import dataclass
+
+from loaderbench.timing.epoch import Floats
+
+FIRST_STEPS = 3  # a model compiles, tunes and allocates in these
+
+
+@dataclass(frozen=True)
+class Queue:
+    """How a loader works ahead: it holds up to `depth` batches, and up to `burst` of them arrive together."""
+
+    depth: int
+    burst: int
+    declared: bool = True  # or else a guess
+
+    @property
+    def warm_up_steps(self) -> int:
+        return max(FIRST_STEPS, self.depth) + 1
+
+    @property
+    def window_steps(self) -> int:
+        """A burst in which to start, one in which to end, and some steps between."""
+        return 2 * self.burst + max(self.burst, 3)
+
+    @property
+    def epoch_batches(self) -> int:
+        """The fewest with room for a window, after a queue that was drained and before one that runs out."""
+        return max(20, self.warm_up_steps + self.window_steps + 2 * self.depth + self.burst)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Steps `first` up to `stop` of an epoch, timed from the end of the step before. Without `stop`, all of it."""
+
+    epoch: int
+    first: int = 0
+    stop: int | None = None
+
+
+def steady_steps(
+    done: Floats, samples: Floats, warm_up: int, ended: bool, queue: Queue, margin_s: float
+) -> tuple[int, int] | None:
+    """A window's `first` and `stop` after `warm_up` steps, or None if there is no room for one."""
+    usable = len(done)
+    if ended:
+        usable -= queue.depth  # the last batches come from a queue that nobody refills
+        warm_up = max(queue.warm_up_steps, min(warm_up, usable // 4))
+    if usable - warm_up < queue.window_steps:
+        return None
+    done, samples = done[warm_up:usable], samples[warm_up:usable]
+    steps_in_margin = int(margin_s * len(done) / max(done[-1] - done[0], 1e-9)) + 1
+    zone = max(queue.burst, min(steps_in_margin, len(done) // 4))
+    start, end = 0, len(done) - 1
+    for _ in range(3):  # the pace depends on the ends, and the ends on the pace
+        lateness = _lateness(done, samples, start, end)
+        start, end = int(lateness[:zone].argmax()), len(done) - zone + int(lateness[-zone:].argmax())
+    return warm_up + start + 1, warm_up + end + 1
+
+
+def drift(done: Floats, samples: Floats) -> float:
+    """How much faster the second half ran than the first. `done[0]` is the window's start."""
+    end = len(done) - 1
+    if end < 12:
+        return 0.0
+    middle = end // 3 + int(_lateness(done, samples, 0, end)[end // 3 : 2 * end // 3 + 1].argmax())
+    first = samples[1 : middle + 1].sum() / (done[middle] - done[0])
+    second = samples[middle + 1 :].sum() / (done[end] - done[middle])
+    return float(second / first - 1)
+
+
+def _lateness(done: Floats, samples: Floats, start: int, end: int) -> Floats:
+    """How far each step is behind an even pace. It peaks at the same point of every burst: its first batch."""
+    delivered = samples.cumsum()
+    pace: float = (done[end] - done[start]) / max(delivered[end] - delivered[start], 1)
+    return done - done[0] - delivered * pace

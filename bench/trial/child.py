@@ -1,0 +1,104 @@
+"""The life of a forked rank: set up, run the task, leave an outcome, and exit."""
+
+import faulthandler
+import importlib
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from loaderbench.datasets.errors import Unavailable
+from loaderbench.ranks.process_team import ProcessTeam
+from loaderbench.ranks.team import Team
+from loaderbench.trial import causes
+from loaderbench.trial.job import Outcome, Ranks, Request, TrialJob
+from loaderbench.trial.linux import die_with_parent
+from loaderbench.trial.seat import Seat
+
+LOG = "output.log"
+_CLOSING_S = 10
+
+
+def outcome_path(scratch: Path, rank: int) -> Path:
+    return scratch / f"outcome-{rank}.pickle"
+
+
+def main(request: Request, rank: int, scratch: Path, pulse: Any, port: int) -> NoReturn:
+    me, code, cleanup = os.getpid(), 1, ExitStack()
+    try:
+        _leave_server(request, scratch)
+        try:
+            job = pickle.loads(request.job)
+            local_rank, local_ranks = _export_rank(request.ranks, rank, port)
+            device = _device(local_rank) if isinstance(job, TrialJob) and job.config.gpus else torch.device("cpu")
+            team = _join(request.ranks, rank, scratch, device)
+            seat = Seat(team, device, local_ranks, len(request.ranks.here), scratch, pulse, cleanup)
+            outcome: Outcome = importlib.import_module(f"loaderbench.trial.{request.task}").run(job, seat)
+        except BaseException as error:
+            traceback.print_exc()
+            outcome = causes.of_error(error, f"Rank {rank}: " if request.ranks.size > 1 else "")
+        if os.getpid() == me:  # and not a library's fork that has lost its way
+            partial = scratch / f"partial-{rank}"
+            partial.write_bytes(pickle.dumps(outcome))
+            partial.rename(outcome_path(scratch, rank))
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_CLOSING_S if outcome.status == "ok" else 1)
+            code = 0
+            cleanup.close()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # no exit handlers: they are the server's, or a library's last call home
+
+
+def _leave_server(request: Request, scratch: Path) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    log = os.open(scratch / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    os.close(log)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.environ.update(request.environment, TMPDIR=str(scratch))
+    tempfile.tempdir = None
+
+
+def _export_rank(ranks: Ranks, rank: int, port: int) -> tuple[int, int]:
+    """The variables from which libraries learn their rank. Under torchrun they are set already."""
+    if ranks.rendezvous is None:
+        names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+        for name in names:
+            os.environ.pop(name, None)
+        if ranks.size > 1:
+            values = (rank, rank, ranks.size, ranks.size, "127.0.0.1", port)
+            os.environ.update(zip(names, map(str, values), strict=True))
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _device(local_rank: int) -> torch.device:
+    if local_rank >= torch.cuda.device_count():
+        raise Unavailable(
+            f"torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices: "
+            "install a build that matches the driver, or set gpus=0."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _join(ranks: Ranks, rank: int, scratch: Path, device: torch.device) -> Team:
+    if ranks.size == 1:
+        return Team()
+    if ranks.rendezvous is None:
+        return ProcessTeam(dist.FileStore(str(scratch / "rendezvous"), ranks.size), rank, ranks.size, device)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return ProcessTeam(dist.PrefixStore(ranks.rendezvous, store), rank, ranks.size, device)

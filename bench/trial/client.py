@@ -1,0 +1,82 @@
+"""The sweep's end of a fork server."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from loaderbench import datasets
+from loaderbench.loaders.setup.environments import Installation
+from loaderbench.trial.job import THREADS_PER_WORKER, Outcome, Request
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class ForkServer:
+    """Starts at once and imports in the background."""
+
+    def __init__(self, installation: Installation) -> None:
+        ours, theirs = socket.socketpair()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [installation.python, "-P", "-m", "loaderbench.trial.server", str(theirs.fileno())],
+                env=_environment(installation),
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # it must outlive a kill of the sweep's group, to clean up
+            )
+        self._connection = Connection(ours.detach())
+        self._is_ready = False
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._connection.closed
+
+    def wait_until_ready(self) -> None:
+        """So that its imports take no CPU from a trial. If it has died instead, `run` will say so."""
+        if not self._is_ready:
+            with suppress(EOFError, OSError):
+                self._is_ready = self._connection.recv()
+
+    def run(self, request: Request) -> Outcome:
+        self.wait_until_ready()
+        try:
+            self._connection.send(request)
+            outcome: Outcome = self._connection.recv()
+        except (EOFError, OSError):
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+            self.close()
+            return Outcome("failed", f"The fork server died (status {self._process.returncode}). {''.join(last_words)}")
+        return outcome
+
+    def close(self) -> None:
+        if not self.is_alive:
+            return
+        self._connection.close()
+        self._output.close()
+        if self._is_ready:
+            self._process.terminate()  # it ends the trial's tree and removes its files
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def _environment(installation: Installation) -> dict[str, str]:
+    environment = {**os.environ, **installation.environment, "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    environment |= dict.fromkeys(_THREAD_VARIABLES, str(THREADS_PER_WORKER))
+    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking whether there is a GPU must not start CUDA
+    # With a checkout's root on the path, our datasets/ would hide Hugging Face's.
+    root = Path(datasets.__file__).resolve().parents[1]
+    entries = environment.get("PYTHONPATH", "").split(os.pathsep)
+    environment["PYTHONPATH"] = os.pathsep.join(entry for entry in entries if entry and Path(entry).resolve() != root)
+    return environment

@@ -1,0 +1,31 @@
+"""The environment in which a library talks to the chosen storage and to nothing else."""
+
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from loaderbench.datasets.location import S3Access, is_loopback
+from loaderbench.loaders.package import Package
+
+_NOWHERE = "http://127.0.0.1:9"  # the discard port, on which nothing listens
+_LOOPBACK = "localhost,127.0.0.1,::1"
+
+
+def contained(package: Package, access: S3Access | None) -> dict[str, str]:
+    """Credentials were resolved by the sweep, so no library has a reason to look for its own."""
+    environment = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        **package.environment,
+        **(access.environment() if access else {}),
+    }
+    endpoint = access and (access.endpoint or f"https://s3.{access.region}.amazonaws.com")
+    if package.calls_home and not (endpoint and _needs_users_proxy(endpoint)):
+        host = urlsplit(endpoint).hostname if endpoint else None
+        direct = f"{_LOOPBACK},{host},.{host}" if host else _LOOPBACK
+        proxies = {"http_proxy": _NOWHERE, "https_proxy": _NOWHERE, "all_proxy": _NOWHERE, "no_proxy": direct}
+        environment |= proxies | {name.upper(): value for name, value in proxies.items()}
+    return environment
+
+
+def _needs_users_proxy(endpoint: str) -> bool:
+    parts = urlsplit(endpoint)
+    return parts.scheme in getproxies() and not is_loopback(endpoint) and not proxy_bypass(parts.netloc)

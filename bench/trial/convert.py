@@ -1,0 +1,15 @@
+"""The task that writes a library's format."""
+
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.registry import find_adapter
+from loaderbench.trial.job import ConversionJob, Outcome
+from loaderbench.trial.opening import import_library
+from loaderbench.trial.seat import Seat
+
+
+def run(job: ConversionJob, seat: Seat) -> Outcome:
+    loader = job.config.loader
+    adapter = find_adapter(loader.name, loader.knobs.get("adapter"))
+    import_library(adapter)
+    adapter.write(Prepared.open(job.prepared), job.folder, loader.knobs)
+    return Outcome()

@@ -1,0 +1,76 @@
+"""What passes between a sweep and a trial's processes. Their interpreters may differ, so it is all plain data."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loaderbench.config.settings import Config
+from loaderbench.datasets.geometry import Size
+from loaderbench.datasets.location import Location
+from loaderbench.timing.method import Method
+
+THREADS_PER_WORKER = 1
+
+
+@dataclass(frozen=True)
+class Data:
+    """A configuration's samples, ready to be read."""
+
+    prepared: Path
+    image_size: Size
+    classes: tuple[int, ...] | None
+    location: Location
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrialJob:
+    config: Config
+    data: Data | None  # None for a user's own loader
+    method: Method
+    seed: int  # differs between repeats
+
+
+@dataclass(frozen=True)
+class ConversionJob:
+    config: Config
+    prepared: Path
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Which of a trial's ranks run here. `rendezvous` is a key in torchrun's store, if the others run elsewhere."""
+
+    size: int = 1
+    here: tuple[int, ...] = (0,)
+    rendezvous: str | None = None
+
+    def on_this_host(self) -> int:
+        return len(self.here) if self.rendezvous is None else int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    task: str  # the module of `loaderbench.trial` whose `run(job, seat)` is called
+    job: bytes  # pickled, so that the server never opens it
+    ranks: Ranks
+    environment: Mapping[str, str]
+    timeout_s: float
+    watched: Path | None = None  # a folder whose growth counts as progress
+
+
+@dataclass
+class Outcome:
+    status: str = "ok"
+    message: str = ""
+    cells: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    breakdown: dict[str, dict[str, float]] = field(default_factory=dict)
+    trace: dict[str, Any] | None = None
+    predictions: Mapping[str, Any] | None = None
+    spans: list[tuple[float, float]] = field(default_factory=list)  # the windows, on the host's monotonic clock
+    log: str = ""  # what the processes printed; it reaches a file only once credentials are masked
+    window_bytes: int = 0  # of the encoded images delivered in them

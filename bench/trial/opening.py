@@ -1,0 +1,87 @@
+"""From a configuration to an open loader."""
+
+import importlib
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderbench.config.settings import Config
+from loaderbench.datasets.manifest import Manifest
+from loaderbench.datasets.work import Work
+from loaderbench.loaders.adapter import Adapter
+from loaderbench.loaders.spec import LoaderSpec, Spec
+from loaderbench.ranks.sharding import by_aspect_ratio, share
+from loaderbench.trial.job import Data
+
+
+def basic_spec(config: Config, rank: int, size: int, seed: int, device: str) -> Spec:
+    return Spec(
+        batch_size=config.batch_size,
+        workers=config.workers,
+        rank=rank,
+        world_size=size,
+        seed=seed,
+        shuffle=config.shuffle,
+        phase=config.phase,
+        device=device,
+    )
+
+
+def loader_spec(config: Config, data: Data, basic: Spec, scratch: Path) -> LoaderSpec:
+    manifest = Manifest.load(data.prepared)
+    work = Work(
+        task=manifest.task,
+        size=data.image_size,
+        transform=config.transform.name,
+        decoder=config.decoder,
+        augment=config.phase == "train",
+        rect=config.rect,
+        factory=config.transform.knobs.get("factory"),
+    )
+    scratch.mkdir(exist_ok=True)
+    return LoaderSpec(
+        **vars(basic),
+        knobs=config.loader.knobs,
+        location=data.location,
+        files=data.files,
+        manifest=manifest,
+        work=work,
+        scratch=scratch,
+        classes=data.classes,
+    )
+
+
+def dealt(spec: LoaderSpec, config: Config) -> LoaderSpec:
+    """The spec of this rank's share, where loaderbench deals the samples and not the library."""
+    sharding = config.dealing(spec.world_size)
+    if sharding is None:
+        return spec
+    ids = by_aspect_ratio(spec.ids(), spec.manifest) if config.rect else spec.ids()
+    scratch = spec.scratch / f"rank-{spec.rank}"  # each rank now believes itself alone
+    scratch.mkdir(exist_ok=True)
+    subset = share(ids, sharding, spec.rank, spec.world_size, spec.batch_size)
+    return replace(spec, subset=subset, rank=0, world_size=1, scratch=scratch)
+
+
+def open_share(adapter: Adapter, spec: LoaderSpec) -> Iterable[Any]:
+    return () if spec.subset is not None and not len(spec.subset) else adapter.open(spec)
+
+
+def import_library(adapter: Adapter, decoder: str = "pil") -> str:
+    """Import before the clock starts, and return the version that this process really has."""
+    for module in (*adapter.package.modules, *(["torchcodec.decoders"] if decoder == "torchcodec" else [])):
+        importlib.import_module(module)
+    return metadata.version(adapter.package.distribution)
+
+
+def seed_rank(seed: int, rank: int) -> None:
+    own = int(np.random.SeedSequence([seed, rank]).generate_state(1)[0])
+    random.seed(own)
+    np.random.seed(own)
+    torch.manual_seed(own)

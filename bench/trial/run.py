@@ -1,0 +1,114 @@
+"""The task that measures."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from loaderbench.audit.ids import IdAudit
+from loaderbench.audit.layout import LayoutWatch
+from loaderbench.models.build import build_consumer
+from loaderbench.models.consumer import on_device
+from loaderbench.results.machine import usable_cores
+from loaderbench.timing.account import Account
+from loaderbench.timing.batches import BatchReader, joined_ids
+from loaderbench.timing.device import DeviceTimer
+from loaderbench.timing.epoch import Epoch
+from loaderbench.timing.loop import Loop
+from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.seat import Seat
+from loaderbench.trial.subject import Library, subject_of
+from loaderbench.trial.tree import Census, census, cpu_seconds, own_tree
+
+
+@dataclass(frozen=True)
+class _RankReport:
+    epochs: list[Epoch]
+    init_s: float
+    cpu_s: float
+    census: Census
+    layout: LayoutWatch | None
+
+
+def run(job: TrialJob, seat: Seat) -> Outcome:
+    config, team = job.config, seat.team
+    subject = subject_of(job, seat)
+    consumer = build_consumer(config.model, subject.model_spec(), max(1, usable_cores() // seat.local_ranks))
+    step = on_device(consumer.step, seat.device)
+    timer = DeviceTimer(step, torch.cuda) if step and seat.device.type == "cuda" else None
+    layout = LayoutWatch(subject.spec.work, config.batch_size) if isinstance(subject, Library) else None
+
+    team.barrier()
+    cpu_before, opened = cpu_seconds(own_tree()), time.monotonic()
+    loader = subject.open()
+    init_s = time.monotonic() - opened
+    loop = Loop(
+        loader,
+        timer or step,
+        BatchReader(config.batch_size, watch=layout),
+        team,
+        lockstep=config.phase == "train",
+        settle=timer.wait if timer else lambda: None,
+        wrap_up=lambda: consumer.wrap_up(team),
+        pulse=seat.pulse,
+    )
+    timing = (job.method if job.data else job.method.for_foreign(loader)).run(loop)
+    if timer:
+        timer.correct(loop.epochs)
+    tree = own_tree()
+    cpu_s = cpu_seconds(tree) - cpu_before
+
+    for epoch in loop.epochs:
+        epoch.bring_ids_to_host()
+    reports = team.all_gather(_RankReport(loop.epochs, init_s, cpu_s, _census(tree, seat), layout))
+    if team.rank:
+        return Outcome()
+    ranks = [report.epochs for report in reports]
+    audit = subject.audit(ranks)
+    audit.problems += [report.layout.problem for report in reports if report.layout and report.layout.problem][:1]
+    if audit.problems:
+        return Outcome("invalid", " ".join(audit.problems), subject.cells | audit.cells())
+    account = Account(ranks, timing)
+    outcome = _outcome(account, reports, audit)
+    outcome.cells |= subject.cells | consumer.cells
+    outcome.predictions = consumer.predictions
+    if isinstance(subject, Library):
+        _add_data_figures(outcome, account, subject, reports)
+    return outcome
+
+
+def _census(tree: list[psutil.Process], seat: Seat) -> Census:
+    """This rank's tree, and its part of the pages that it shares with the fork server."""
+    own, server = census(tree), census([psutil.Process(tree[0].ppid())])
+    return Census(own.memory_mb + server.memory_mb / seat.forks, own.processes, own.threads)
+
+
+def _outcome(account: Account, reports: list[_RankReport], audit: IdAudit) -> Outcome:
+    cells: dict[str, Any] = asdict(account.measurement()) | account.totals() | audit.cells()
+    warnings = list(cells.pop("warnings"))
+    cells["init_s"] = max(report.init_s for report in reports)
+    cells["total_s"] += cells["init_s"]
+    cells["cpu_s"] = sum(report.cpu_s for report in reports)
+    cells["peak_memory_mb"] = sum(report.census.memory_mb for report in reports)
+    cells["processes"] = sum(report.census.processes for report in reports)
+    cells["threads"] = sum(report.census.threads for report in reports)
+    if audit.duplicates is None:
+        warnings.append(
+            "Lost or repeated samples would go unnoticed: give the batches an `id` entry to have them audited."
+        )
+    breakdown = {"rank": account.by_rank()}
+    return Outcome(cells=cells, warnings=warnings, breakdown=breakdown, trace=account.trace(), spans=account.spans)
+
+
+def _add_data_figures(outcome: Outcome, account: Account, subject: Library, reports: list[_RankReport]) -> None:
+    manifest = subject.spec.manifest
+    delivered = joined_ids(ids for epochs in account.ranks for epoch in epochs for ids in epoch.ids + epoch.spare_ids)
+    outcome.cells["needed_mb"] = int(manifest.nbytes[delivered].sum()) / 1e6
+    outcome.window_bytes = int(manifest.nbytes[account.counted_ids()].sum())
+    if manifest.task == "classification":
+        outcome.breakdown["class"] = account.by_class(manifest.labels, manifest.classes)
+    if subject.config.rect:
+        watches = [report.layout for report in reports if report.layout]
+        outcome.cells["padded_pixel_share"] = 1 - sum(w.own_pixels for w in watches) / sum(w.pixels for w in watches)

@@ -1,0 +1,38 @@
+"""The fork server. Importing torch takes seconds, so it is done once, here, and each trial is a fork of this process.
+
+It never touches CUDA or imports a loader library. It ends, with all beneath it, when the sweep's connection closes.
+"""
+
+import gc
+import importlib
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+_PRELOADED = ("torch._dynamo", "loaderbench.trial.convert", "loaderbench.trial.run", "loaderbench.trial.verify")
+
+
+def main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    gc.disable()
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    from PIL import Image
+
+    from loaderbench.trial.linux import adopt_orphans
+    from loaderbench.trial.supervisor import supervise
+
+    Image.init()
+    adopt_orphans()
+    gc.freeze()  # or each fork's first collection would copy every page that torch's objects lie on
+    gc.enable()
+    with suppress(EOFError, ConnectionError):
+        connection.send(True)
+        while True:
+            connection.send(supervise(connection.recv(), connection))
+
+
+if __name__ == "__main__":
+    main()

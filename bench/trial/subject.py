@@ -1,0 +1,80 @@
+"""The loader under test, a library's or the user's own, as one rank sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from loaderbench.audit.ids import IdAudit, audit_ids
+from loaderbench.datasets import factory
+from loaderbench.loaders.registry import find_adapter
+from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.models.consumer import ModelSpec
+from loaderbench.timing.epoch import Epoch
+from loaderbench.trial import opening
+from loaderbench.trial.job import THREADS_PER_WORKER, Data, TrialJob
+from loaderbench.trial.seat import Seat
+
+
+class Subject(ABC):
+    """Making one does the imports; `open` does all that counts as `init_s`."""
+
+    def __init__(self, job: TrialJob, seat: Seat) -> None:
+        self.config, self.seat = job.config, seat
+        self.basic = opening.basic_spec(job.config, seat.team.rank, seat.team.size, job.seed, str(seat.device))
+        self.cells: dict[str, Any] = {"threads_per_worker": THREADS_PER_WORKER}
+
+    def open(self) -> Iterable[Any]:
+        opening.seed_rank(self.basic.seed, self.basic.rank)
+        loader = self._open()
+        self.seat.cleanup.callback(getattr(loader, "close", lambda: None))
+        self.seat.report_progress()
+        return loader
+
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(**vars(self.basic))
+
+    def audit(self, ranks: Sequence[Sequence[Epoch]]) -> IdAudit:
+        return audit_ids(ranks)
+
+    @abstractmethod
+    def _open(self) -> Iterable[Any]: ...
+
+
+class OwnLoader(Subject):
+    def __init__(self, job: TrialJob, seat: Seat) -> None:
+        super().__init__(job, seat)
+        self._make = factory.load(job.config.loader.knobs["factory"])
+
+    def _open(self) -> Iterable[Any]:
+        loader: Iterable[Any] = self._make(self.basic)
+        return loader
+
+
+class Library(Subject):
+    def __init__(self, job: TrialJob, data: Data, seat: Seat) -> None:
+        super().__init__(job, seat)
+        config = job.config
+        self.adapter = find_adapter(config.loader.name, config.loader.knobs.get("adapter"))
+        self.cells["loader_version"] = opening.import_library(self.adapter, config.decoder)
+        if data.location.s3:
+            import boto3  # noqa: F401  # as much an import as the library's
+        self.spec = opening.loader_spec(config, data, self.basic, seat.scratch / "cache")
+        self.share: LoaderSpec = self.spec
+        self.cells["decoded_by"] = self.adapter.decoder(self.spec)
+        self.cells["filtered_by"] = None if data.classes is None else self.adapter.supports.filter
+
+    def _open(self) -> Iterable[Any]:
+        self.share = opening.dealt(self.spec, self.config)
+        return opening.open_share(self.adapter, self.share)
+
+    def model_spec(self) -> ModelSpec:
+        work, classes = self.spec.work, self.spec.manifest.classes
+        return ModelSpec(**vars(self.basic), task=work.task, num_classes=len(classes), image_size=work.size)
+
+    def audit(self, ranks: Sequence[Sequence[Epoch]]) -> IdAudit:
+        evening_out = self.adapter.evening_out(self.share) if self.share.world_size > 1 else (0, 0)
+        return audit_ids(ranks, self.spec.ids(), evening_out)
+
+
+def subject_of(job: TrialJob, seat: Seat) -> Subject:
+    return OwnLoader(job, seat) if job.data is None else Library(job, job.data, seat)
