@@ -1,0 +1,51 @@
+"""FFCV: one memory-mapped file, decoded and transformed by compiled code in threads."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts import ffcv_build
+from loaderbench.loaders.parts.own_operators import refuse_foreign_work, resizes
+from loaderbench.loaders.spec import LoaderSpec
+
+
+class FFCV(Adapter):
+    package = Package(
+        "ffcv",
+        modules=("ffcv",),
+        requirements=("numba==0.68.1", "opencv-python-headless==5.1.0.95", "tqdm==4.70.2"),
+        without_dependencies=("ffcv==1.0.2",),  # it asks for opencv-python, which needs libGL
+        platforms=("linux",),
+        lacks=ffcv_build.lacks,
+        build_environment=ffcv_build.build_environment,
+    )
+    supports = Support(filter="index", remote=False)
+    format = "beton"
+
+    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+        from loaderbench.loaders.parts.ffcv_beton import write_beton
+
+        write_beton(data, folder)
+
+    def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        refuse_foreign_work("FFCV", spec.work)
+        from loaderbench.loaders.parts.ffcv_loader import RankLoader
+
+        return RankLoader(spec)
+
+    def check(self, knobs: Knobs) -> None:
+        if knobs["prefetch"] < 1:
+            raise UsageError("FFCV would overwrite batches that are still unread: set loader.prefetch to 1 or more.")
+
+    def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
+        return int(knobs["prefetch"]) + 1
+
+    def decoder(self, spec: LoaderSpec) -> str:
+        return spec.work.decoder if spec.manifest.is_png.any() else "ffcv"
+
+    def pixel_tolerance(self, spec: LoaderSpec) -> float:
+        return 12.0 if resizes(spec) else 2.0

@@ -1,0 +1,126 @@
+"""FFCV's loader, made to share samples exactly, to report errors and to stop when asked."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import Empty
+from typing import Any
+
+import numba
+import numpy as np
+from ffcv.loader import Loader, OrderOption
+from ffcv.loader.epoch_iterator import EpochIterator
+
+from loaderbench.datasets.record import Ints
+from loaderbench.datasets.work import Batch
+from loaderbench.loaders.parts.ffcv_beton import CUSTOM_FIELDS, FILE
+from loaderbench.loaders.parts.ffcv_compiler import compiling
+from loaderbench.loaders.parts.ffcv_steps import decoder, finishing_steps
+from loaderbench.loaders.spec import LoaderSpec
+
+log = logging.getLogger(__name__)
+
+
+class RankLoader(Loader):  # type: ignore[misc]
+    """A batch's `image` is one of FFCV's buffers: it is valid until the next batch is asked for."""
+
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.spec = spec
+        self.running: Epoch | None = None
+        count = _thread_count(spec.workers)
+        self.threads = ThreadPoolExecutor(count)
+        self.decoder = decoder(spec, self.threads)
+        pipelines: dict[str, Any] = {"image": [self.decoder, *finishing_steps(spec)]}
+        if spec.work.task == "detection":
+            pipelines["boxes"] = None  # the image's decoder reads them
+        shuffled = OrderOption.QUASI_RANDOM if spec.knobs["quasi_random"] else OrderOption.RANDOM
+        # An FFCV user waits for the compiler at every start, so a measurement does. An audit need not.
+        with compiling(cache=spec.knobs["jit_cache"] or spec.work.witness):
+            super().__init__(
+                spec.location.url(FILE),
+                spec.batch_size,
+                num_workers=count,
+                os_cache=spec.knobs["os_cache"],
+                order=shuffled if spec.shuffle else OrderOption.SEQUENTIAL,
+                seed=spec.seed,
+                indices=spec.ids(),
+                pipelines=pipelines,
+                custom_fields=CUSTOM_FIELDS,
+                drop_last=False,
+                batches_ahead=spec.knobs["prefetch"],
+            )
+            # FFCV compiles at the first batch, which would put many seconds of start-up into a timed epoch.
+            list(self._run(Rehearsal, self.first_traversal_order[:1]))
+
+    def next_traversal_order(self) -> Ints:
+        """Every rank shuffles alike and takes its turn. `distributed=True` would pad, and refuses quasi-random order."""
+        order: Ints = super().next_traversal_order()
+        return order[self.spec.rank :: self.spec.world_size].copy()
+
+    def __iter__(self) -> Iterator[Batch]:
+        order = self.next_traversal_order()
+        self.next_epoch += 1
+        return self._run(Epoch, order)
+
+    def close(self) -> None:
+        self._stop()
+        self.threads.shutdown()
+
+    def _run(self, kind: type["Epoch"], order: Ints) -> Iterator[Batch]:
+        self._stop()
+        if len(order):
+            self.running = epoch = kind(self, order)
+            yield from epoch
+            if epoch.error:
+                raise epoch.error
+
+    def _stop(self) -> None:
+        if self.running:
+            self.running.stop()
+            self.running = None
+
+
+class Epoch(EpochIterator):  # type: ignore[misc]
+    """The thread that fills the queue."""
+
+    error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except Exception as error:  # FFCV lets the thread die, and its consumer wait for ever
+            self.error = error
+            self.output_queue.put(None)
+
+    def run_pipeline(self, number: int, indices: Ints, *slot: Any) -> Batch:
+        if self.terminate_event.is_set():
+            raise StopIteration
+        batch = dict(zip(self.loader.pipeline_specs, super().run_pipeline(number, indices, *slot), strict=True))
+        # Copied, since callers keep them and FFCV reuses the buffers.
+        batch |= {name: batch[name][:, 0].clone() for name in ("id", "label") if name in batch}
+        return batch | getattr(self.loader.decoder, "targets", {})
+
+    def stop(self) -> None:
+        """Wait for the batch under way: compiled code that outlives the interpreter can crash it."""
+        self.terminate_event.set()
+        while self.is_alive():
+            with suppress(Empty):
+                self.output_queue.get_nowait()
+            self.join(0.005)
+        self.close()
+
+
+class Rehearsal(Epoch):
+    """Takes a batch of no samples through every step, which compiles them and decodes nothing."""
+
+    def run_pipeline(self, number: int, indices: Ints, *slot: Any) -> Batch:
+        return super().run_pipeline(number, np.empty(0, np.int64), *slot)
+
+
+def _thread_count(workers: int) -> int:
+    """FFCV reads 0 as all cores, and raises at more threads than that."""
+    most: int = numba.config.NUMBA_NUM_THREADS
+    if workers > most:
+        log.warning("FFCV runs at most a thread for each core, so workers=%d means %d here.", workers, most)
+    return min(max(workers, 1), most)

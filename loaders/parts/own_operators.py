@@ -1,0 +1,26 @@
+"""What libraries with decoders and operators of their own have in common."""
+
+from typing import TYPE_CHECKING
+
+from loaderbench.datasets.errors import Unsupported
+from loaderbench.loaders.spec import LoaderSpec
+
+if TYPE_CHECKING:
+    from loaderbench.datasets.work import Work
+
+
+def refuse_foreign_work(library: str, work: "Work") -> None:
+    if work.factory:
+        raise Unsupported(f"{library} runs only its own operators, so it cannot apply a custom transform.")
+    if work.decoder != "pil":
+        raise Unsupported(f"{library} has a decoder of its own, so it cannot use decoder={work.decoder}.")
+    if work.rect:
+        raise Unsupported(f"{library} delivers images of one size, so it cannot pad each batch for rect=true.")
+
+
+def resizes(spec: LoaderSpec) -> bool:
+    """Whether any image is cropped or scaled."""
+    work, manifest = spec.work, spec.manifest
+    if work.is_random if work.task == "detection" else work.transform == "imagenet":
+        return True
+    return bool((manifest.heights != work.size.height).any() or (manifest.widths != work.size.width).any())
