@@ -11,7 +11,7 @@ from loaderbench.report.notices import audit, cautions, problems, tally
 from loaderbench.report.numbers import amount, bounds
 from loaderbench.report.ranking import Ranking, rankings
 from loaderbench.results.grouping import Configuration, configurations, group
-from loaderbench.results.load import rows_of
+from loaderbench.results.load import Row, rows_of
 from loaderbench.results.naming import Names, counted
 
 _FULL_ROWS = 40  # in a longer answer, all tables but the first keep three rows
@@ -19,10 +19,14 @@ _MOST = 20  # workloads, causes or warnings; the report has the rest
 
 
 def print_ranking(trials: pd.DataFrame) -> None:
-    found = configurations(rows_of(trials))
+    show(ranking_text(rows_of(trials)))
+
+
+def ranking_text(rows: Sequence[Row]) -> str:
+    found = configurations(rows)
     names = Names(found)
     blocks = [*_rankings(rankings(found, names)), _audit(found, names), _problems(found), _cautions(found)]
-    show("\n\n".join("\n".join(block) for block in [*blocks, [tally(found)]] if block))
+    return "\n\n".join("\n".join(block) for block in [*blocks, [tally(found)]] if block)
 
 
 def show(text: str) -> None:
@@ -65,8 +69,12 @@ def _rankings(ranked: Sequence[Ranking]) -> Iterator[list[str]]:
     if len(ranked) > _MOST:
         yield [f"The report has {counted(len(ranked) - _MOST, 'more workload')}."]
     if ranked:
-        legend = "Geometric means with 95% intervals; = marks a place shared with the row above."
-        if any(entry.tried > 1 for ranking in ranked for entry in ranking.entries):
+        entries = [entry for ranking in ranked for entry in ranking.entries]
+        repeated = any(entry.speed.count > 1 for entry in entries)
+        legend = "Samples a second" + (": geometric means, with 95% intervals." if repeated else ", from one repeat.")
+        if any(entry.place != number for ranking in ranked for number, entry in enumerate(ranking.entries, start=1)):
+            legend += " = marks a shared place."
+        if any(entry.tried > 1 for entry in entries):
             legend += " Each loader is shown at the fastest of its settings."
         yield wrapped(legend)
 

@@ -29,6 +29,7 @@ _DTYPES: dict[type, Any] = {int: "Int64", float: "float64", bool: "boolean", str
 class Results:
     """The trials of one or more sources, and what their folders hold beside them."""
 
+    sources: Sequence[Path]
     rows: list[Row] = field(default_factory=list)
     machines: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
@@ -66,7 +67,7 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 
 def read_results(sources: Sequence[Path]) -> Results:
     """A trial that several sources hold, such as a folder and its own trials.csv, counts once."""
-    results = Results()
+    results = Results(sources)
     for source in sorted(sources, key=lambda source: sheet_of(source) is not None):  # records are the truth
         folder = ResultFolder(source if source.is_dir() else source.parent)
         try:

@@ -38,7 +38,8 @@ def read_sheet(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]
     lines = io.StringIO(text, newline="").readlines()
     start, delimiter, header = _find_header(path, lines, required)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    spaced = f"{delimiter} " in lines[start - 1]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
     rows = {}
     try:
         for cells in reader:
@@ -47,6 +48,8 @@ def read_sheet(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]
                 continue
             if "".join(cells[len(header) :]).strip():
                 raise UsageError(f"{path}, line {line} has more cells than the header: quote those with {delimiter!r}.")
+            if any(header[len(cells) :]):
+                raise UsageError(f"{path}, line {line} has fewer cells than the header: the file may be cut short.")
             named = zip(header, cells, strict=False)
             rows[line] = {name: _GUARDED.sub(r"\1", cell) for name, cell in named if name and cell.strip()}
     except csv.Error as error:
@@ -76,7 +79,7 @@ def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> t
                 continue
             if twice := [name for name in header if name and header.count(name) > 1]:
                 raise UsageError(f"{path} has the column {twice[0]} twice: delete one of them.")
-            return number, delimiter, header
+            return number + 1, delimiter, header
     raise UsageError(
         f"{path} has no column {', '.join(lacking)}: give a trials.csv with its header, or a result folder."
     )

@@ -24,12 +24,12 @@ _DERIVED = ("read_amplification", "requests_per_1000_samples", "filtered_by", "m
 
 def write_tables(sources: Sequence[Path], out: Path) -> None:
     results = read_results(sources)
-    save_tables(results, configurations(results.rows), sources, out)
+    save_tables(results, configurations(results.rows), out)
 
 
-def save_tables(results: Results, found: Sequence[Configuration], sources: Sequence[Path], out: Path) -> None:
+def save_tables(results: Results, found: Sequence[Configuration], out: Path) -> None:
     columns = columns_of(results.rows)
-    if _may_replace_trials(sources, out):
+    if _may_replace_trials(results.sources, out):
         write_sheet(out / "trials.csv", columns, results.rows)
     keys = [name for name in columns if name.partition(".")[0] in CONFIGURATION]
     warnings = warnings_of(found)

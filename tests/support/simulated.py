@@ -10,9 +10,10 @@ import numpy as np
 from loaderbench.datasets.cache import digest
 from loaderbench.results.folder import ResultFolder
 
-LOADERS = (
-    "pytorch torchdata webdataset ffcv deeplake hub squirrel litdata mosaic huggingface dali spdl s3torch"
-).split()
+LOADERS = [
+    *("pytorch", "torchdata", "webdataset", "ffcv", "deeplake", "hub", "squirrel"),
+    *("litdata", "mosaic", "huggingface", "dali", "spdl", "s3torch"),
+]
 MACHINE = {
     "machine_id": "a1b2c3d4",
     "cpu": "Simulated CPU",

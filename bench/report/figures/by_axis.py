@@ -1,0 +1,189 @@
+"""The figures that follow each loader along one axis of the sweep."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from loaderbench.report.figures.canvas import Chart, Plot
+from loaderbench.report.figures.panels import Panel
+from loaderbench.report.figures.plots import MOST_VARIANTS, Mark, Series, bars, lines
+from loaderbench.report.numbers import amount, change
+from loaderbench.results.grouping import Configuration, only, order_of
+from loaderbench.results.naming import Names, counted
+from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_STORAGE, Axis, Pair
+from loaderbench.results.statistics import Interval, rank_correlation
+
+SPEED = "Speed (samples/s)"
+INTERVALS = "Geometric means; lines mark 95% intervals, where there are repeats."
+BY_SHARDING = Axis(("sharding",), lambda keys: False)
+
+
+def speed_by_batch_size(panel: Panel, names: Names) -> Chart:
+    return _speed_along(panel, names, "batch_size", "Speed by batch size", "Batch size per rank")
+
+
+def speed_by_workers(panel: Panel, names: Names) -> Chart:
+    return _speed_along(panel, names, "workers", "Speed by workers", "Workers per rank")
+
+
+def speed_up(panel: Panel, names: Names) -> Chart:
+    series, unit, least = _gains(panel)
+    ideal = {ranks: ranks / least for one in series for ranks in one.marks}
+    plot = _over_ranks(series, unit, f"Speed-up over {counted(least, unit)} (×)", ideal, "{:.2f}×")
+    return _chart(f"Gain from more {unit}s", panel, names, plot, _gaps(series))
+
+
+def efficiency(panel: Panel, names: Names) -> Chart:
+    gains, unit, least = _gains(panel)
+    series = [
+        replace(one, marks={n: Mark(m.value and m.value.scaled(100 * least / n), m.text) for n, m in one.marks.items()})
+        for one in gains
+    ]
+    ideal = {ranks: 100.0 for one in series for ranks in one.marks}
+    plot = _over_ranks(series, unit, "Efficiency (% of linear scaling)", ideal, "{:.0f}%")
+    return _chart(f"Efficiency by number of {unit}s", panel, names, plot, _gaps(series))
+
+
+def with_and_without_model(panel: Panel, names: Names) -> Chart:
+    series, variants, note = _against_base(panel, names, BY_MODEL, "samples_per_s")
+    for variant in variants[1:] if variants[0] == "no model" else []:
+        marks = [[one.marks.get(name, Mark(None)).value for name in (variants[0], variant)] for one in series]
+        both = [(a.value, b.value) for a, b in marks if a and b]
+        rho = rank_correlation([a for a, _ in both], [b for _, b in both])
+        figure = "needs three loaders that differ" if rho is None else f"{rho:.2f} over {len(both)} loaders"
+        note += f" Rank correlation (Spearman) of no model with {variant}: {figure}."
+    return _chart("With and without the model", panel, names, bars(series, variants, SPEED), note)
+
+
+def filtered_and_unfiltered(panel: Panel, names: Names) -> Chart:
+    def how(configuration: Configuration) -> str:
+        return next((f", by {trial['filtered_by']}" for trial in configuration.ok if "filtered_by" in trial), "")
+
+    series, variants, note = _against_base(panel, names, BY_FILTER, "samples_per_s", how)
+    note += " Building the filter counts as start-up, not against the speed."
+    return _chart("Filtered against unfiltered", panel, names, bars(series, variants, SPEED), note)
+
+
+def time_by_storage(panel: Panel, names: Names) -> Chart:
+    return _time_or_speed(panel, names, BY_STORAGE, "Total time by storage location", "Speed by storage location")
+
+
+def validation_time(panel: Panel, names: Names) -> Chart | None:
+    if panel.fixed.get("phase") != "eval":
+        return None
+    return _time_or_speed(panel, names, BY_SHARDING, "Validation time by sharding", "Validation speed by sharding")
+
+
+def validation_padding(panel: Panel, names: Names) -> Chart | None:
+    def mark(_: Sequence[Configuration], configuration: Configuration) -> Mark:
+        share = configuration.mean("padded_pixel_share")
+        return Mark(None, "not measured") if share is None else Mark(Interval(100 * share), f"{share:.1%}")
+
+    if all(configuration.mean("padded_pixel_share") is None for configuration in panel.members):
+        return None
+    series, variants, note = _variants(panel, names, BY_SHARDING, mark)
+    plot = bars(series, variants, "Padded pixels (% of all)")
+    return Chart(
+        "Padding by sharding", _fixed(panel, names), f"The order decides it, so it has no interval.{note}", plot
+    )
+
+
+def _speed_along(panel: Panel, names: Names, key: str, title: str, x_label: str) -> Chart:
+    series = _series(panel, lambda each: each.keys[key], lambda _, each: Mark(each.speed and each.speed.interval))
+    return _chart(title, panel, names, lines(series, x_label, SPEED), _gaps(series))
+
+
+def _gains(panel: Panel) -> tuple[list[Series], str, int]:
+    least = min(configuration.keys["ranks"] for configuration in panel.members if not panel.gap(configuration))
+
+    def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
+        base = next((each for each in line if each.keys["ranks"] == least), None)
+        if base is None:
+            return Mark(None, f"nothing at {least} to compare with")
+        return Mark(Interval(1) if configuration is base else Pair(base, configuration).ratio())
+
+    on_gpus = all(configuration.keys.get("gpus") == configuration.keys["ranks"] for configuration in panel.members)
+    unit = "GPU" if on_gpus else "rank" if panel.fixed.get("device") == "cuda" else "CPU rank"
+    return _series(panel, lambda each: each.keys["ranks"], mark), unit, least
+
+
+def _over_ranks(series: Sequence[Series], unit: str, label: str, ideal: dict[float, float], pattern: str) -> Plot:
+    """Lines that start at one point and have one more each would lie on top of each other, so then it is bars."""
+    if len(ideal) > 2:
+        return lines(series, f"{unit}s", label, ideal)
+    ranks = max(ideal)
+    variant = f"{counted(int(ranks), unit)} (linear scaling is {pattern.format(ideal[ranks])})"
+    ends = []
+    for one in series:
+        mark = one.marks.get(ranks, Mark(None, "not run"))
+        text = pattern.format(mark.value.value) if mark.value else mark.text
+        ends.append(replace(one, marks={variant: Mark(mark.value, text)}))
+    return bars(ends, [variant], label)
+
+
+def _time_or_speed(panel: Panel, names: Names, axis: Axis, of_time: str, of_speed: str) -> Chart:
+    """A steady window lasts as long as it is told to, so its total time says nothing."""
+    if panel.fixed.get("protocol") == "steady":
+        series, variants, note = _against_base(panel, names, axis, "samples_per_s")
+        return _chart(of_speed, panel, names, bars(series, variants, SPEED), note)
+    series, variants, note = _against_base(panel, names, axis, "total_s")
+    return _chart(of_time, panel, names, bars(series, variants, "Total time, with start-up (s)"), note)
+
+
+def _against_base(
+    panel: Panel, names: Names, axis: Axis, column: str, remark: Callable[[Configuration], str] = lambda _: ""
+) -> tuple[list[Series], list[str], str]:
+    def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
+        if not (sample := configuration.sample(column)):
+            return Mark(None, "not measured")
+        base = next((each for each in line if axis.is_base(each.keys)), configuration)
+        text = amount(sample.interval.value) + (" s" if column == "total_s" else "")
+        if base is not configuration and (ratio := Pair(base, configuration).ratio(column)):
+            text += f" ({change(ratio.value)}{remark(configuration)})"
+        return Mark(sample.interval, text)
+
+    series, variants, note = _variants(panel, names, axis, mark)
+    if any(axis.is_base(configuration.keys) for configuration in panel.members):
+        note = f" Percentages are against {variants[0]}.{note}"
+    return series, variants, note
+
+
+def _variants(
+    panel: Panel, names: Names, axis: Axis, mark: Callable[[Sequence[Configuration], Configuration], Mark]
+) -> tuple[list[Series], list[str], str]:
+    def name(configuration: Configuration) -> str:
+        plain = {"filter": "unfiltered", "sharding": "sharding=auto"}.get(axis.keys[0], "")
+        return names.describe(only(configuration.keys, axis.keys)) or plain
+
+    ordered = sorted(panel.members, key=lambda each: [order_of(each.keys.get(key)) for key in axis.keys])
+    variants = list(dict.fromkeys(map(name, ordered)))
+    note = f" {len(variants) - MOST_VARIANTS} more are in summary.csv." if len(variants) > MOST_VARIANTS else ""
+    return _series(panel, name, mark), variants[:MOST_VARIANTS], note
+
+
+def _series(
+    panel: Panel,
+    place: Callable[[Configuration], object],
+    mark: Callable[[Sequence[Configuration], Configuration], Mark],
+) -> list[Series]:
+    """`mark` is given a series' measured configurations, and one of them."""
+    series = []
+    for label, line in panel.series.items():
+        measured = [each for each in line if not panel.gap(each)]
+        marks = {place(each): Mark(None, panel.gap(each)) for each in line}
+        series.append(Series(line[0].loader, label, marks | {place(each): mark(measured, each) for each in measured}))
+    return series
+
+
+def _gaps(series: Sequence[Series]) -> str:
+    gaps = [f"{one.label} at {x} ({mark.text})" for one in series for x, mark in one.marks.items() if not mark.value]
+    more = f" and {len(gaps) - 6} more" if len(gaps) > 6 else ""
+    return f" No result: {', '.join(gaps[:6])}{more}." if gaps else ""
+
+
+def _chart(title: str, panel: Panel, names: Names, plot: Plot, note: str) -> Chart:
+    more = f" {panel.left_out} more series are in summary.csv." if panel.left_out else ""
+    return Chart(title, _fixed(panel, names), INTERVALS + note + more, plot)
+
+
+def _fixed(panel: Panel, names: Names) -> str:
+    return f"Held fixed: {names.describe(panel.fixed)}"

@@ -1,0 +1,159 @@
+"""The figures that set the loaders of one workload side by side."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+from loaderbench.report.figures.by_axis import INTERVALS, SPEED
+from loaderbench.report.figures.canvas import GREY, Chart, Plot
+from loaderbench.report.figures.panels import MOST_SERIES
+from loaderbench.report.figures.plots import Mark, Series, bars, beside, points, row_height, rows, stacks
+from loaderbench.report.numbers import amount, change
+from loaderbench.report.palette import Palette
+from loaderbench.report.ranking import Ranking
+from loaderbench.results.grouping import Configuration, group
+from loaderbench.results.load import Results, Row
+from loaderbench.results.naming import Names
+from loaderbench.results.pairs import BY_PROTOCOL, Pair
+from loaderbench.results.statistics import Interval, Sample, rank_correlation
+
+_PARTS = {"start-up": "init_s", "first batch": "first_batch_s", "waiting": "total_wait_s", "step": "total_step_s"}
+_BINS = 240
+
+
+def where_time_goes(ranking: Ranking) -> Chart | None:
+    def marks(configuration: Configuration) -> dict[str, Mark]:
+        total, mean = configuration.sample("total_s"), configuration.mean("total_s")
+        if not total or not mean:
+            return {}
+        shares = {part: (configuration.mean(column) or 0) / mean for part, column in _PARTS.items()}
+        shares["other"] = max(1 - sum(shares.values()), 0)
+        parts = {part: Mark(Interval(share * total.interval.value)) for part, share in shares.items()}
+        return parts | {"total": Mark(total.interval, f"{amount(total.interval.value)} s")}
+
+    if not (series := _series(ranking, marks)):
+        return None
+    note = f"{INTERVALS} From opening the loader to the last step."
+    if ranking.entries[0].configuration.keys.get("protocol") == "steady":
+        note += " A steady trial runs for a set time, so a shorter bar is not a faster loader."
+    return _chart("Where the time goes", ranking, series, note, stacks(series, [*_PARTS, "other"], "Time (s)"))
+
+
+def wait_tail(ranking: Ranking) -> Chart | None:
+    columns = {"median": "wait_p50_ms", "99th percentile": "wait_p99_ms"}
+
+    def marks(configuration: Configuration) -> dict[str, Mark]:
+        waits = {name: sample.interval for name, column in columns.items() if (sample := configuration.sample(column))}
+        return {name: Mark(wait, f"{amount(wait.value)} ms") for name, wait in waits.items()}
+
+    if not (series := _series(ranking, marks)):
+        return None
+    plot = bars(series, list(columns), "Wait for a batch (ms)")
+    return _chart("The tail of batch waits", ranking, series, INTERVALS, plot)
+
+
+def waits_over_time(ranking: Ranking, results: Results) -> Chart | None:
+    traces: list[tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]] = []
+
+    def marks(configuration: Configuration) -> dict[str, Mark]:
+        trace = results.trace(min(configuration.ok, key=lambda trial: trial.get("repeat", 0)))
+        if trace is None or not len(steps := np.flatnonzero(trace["rank"] == 0)[1:]):
+            return {}
+        arrived = trace["arrived"][steps]
+        traces.append((arrived, 1000 * (arrived - trace["asked"][steps]), trace["in_window"][steps].astype(bool)))
+        return {"longest": Mark(None, f"up to {amount(float(traces[-1][1].max()))} ms")}
+
+    def draw(axes: Axes, palette: Palette) -> list[Artist]:
+        end = 1.02 * max(float(times.max()) for times, _, _ in traces)
+        for row, (one, (times, waits, timed)) in enumerate(zip(series, traces, strict=True)):
+            for chosen, opacity in ((~timed, 0.3), (timed, 1.0)):
+                longest = np.zeros(_BINS)
+                np.maximum.at(longest, (times[chosen] / end * _BINS).astype(int), waits[chosen])
+                at = np.flatnonzero(longest)
+                tops = row + 0.42 - 0.84 * longest[at] / (waits.max() or 1)
+                colour = palette.colour(one.loader)
+                axes.vlines((at + 0.5) * end / _BINS, row + 0.42, tops, color=colour, alpha=opacity, linewidth=1)
+            beside(axes, row, one.marks["longest"].text)
+        rows(axes, series, "Time since the first batch was asked for (s)", end)
+        return [Patch(color=GREY, alpha=0.3, label="warm-up"), Patch(color=GREY, label="timed")]
+
+    if not (series := _series(ranking, marks)):
+        return None
+    note = (
+        "A stroke for each batch after the first (the longest, where several coincide), as tall as the wait for it; "
+        "each row has its own scale. First repeat, rank 0."
+    )
+    plot = Plot(max(len(series) * max(row_height(series), 0.36), 0.9), draw)
+    return _chart("Batch waits over time", ranking, series, note, plot)
+
+
+def speed_against_cpu(ranking: Ranking) -> Chart | None:
+    def cores(trial: Row) -> float:
+        return float(trial.get("cpu_s", 0) / trial["total_s"]) if trial.get("total_s") else 0
+
+    return _speed_against(ranking, cores, "Speed against CPU", "Cores kept busy, on average")
+
+
+def speed_against_memory(ranking: Ranking) -> Chart | None:
+    def memory(trial: Row) -> float:
+        return float(trial.get("peak_memory_mb", 0))
+
+    return _speed_against(ranking, memory, "Speed against memory", "Peak memory of all processes (MB)")
+
+
+def cutoff_against_epochs(pairs: Sequence[Pair], names: Names) -> Chart:
+    """`pairs` are of one workload."""
+    series, whole, cut = [], [], []
+    for label, own in sorted(group(pairs, lambda pair: names.loader(pair.base.keys)).items())[:MOST_SERIES]:
+        speeds = [(p.base.speed.interval, p.other.speed.interval) for p in own if p.base.speed and p.other.speed]
+        series.append(Series(own[0].base.loader, label, {x: Mark(y) for x, y in speeds}))
+        whole += [x.value for x, _ in speeds]
+        cut += [y.value for _, y in speeds]
+    errors = [y / x for x, y in zip(whole, cut, strict=True)]
+    note = f"{INTERVALS} A point for each configuration. The cutoff is off by {change(median(errors))}"
+    note += f" in the median, from {change(min(errors))} to {change(max(errors))}." if len(errors) > 1 else "."
+    if (rho := rank_correlation(whole, cut)) is not None:
+        note += f" Rank correlation (Spearman): {rho:.2f}."
+    keys = pairs[0].other.keys
+    common = {key: value for key, value in keys.items() if all(pair.other.keys.get(key) == value for pair in pairs)}
+    fixed = names.describe(common, hide=(*BY_PROTOCOL.keys, "loader", "loader_version"))
+    cutoff = f"{keys['protocol.batches']}-batch cutoff" if "protocol.batches" in keys else "cutoff"
+    plot = points(series, "Speed over whole epochs (samples/s)", f"Speed by the {cutoff}\n(samples/s)", "exact")
+    return Chart(f"How well the {cutoff} predicts whole epochs", f"Held fixed: {fixed}", note, plot)
+
+
+def _speed_against(ranking: Ranking, cost: Callable[[Row], float], title: str, x_label: str) -> Chart | None:
+    def marks(configuration: Configuration) -> dict[Interval, Mark]:
+        costs = [value for value in map(cost, configuration.ok) if value > 0]
+        return {Sample.of(costs).interval: Mark(configuration.speed.interval)} if costs and configuration.speed else {}
+
+    series = _series(ranking, marks)
+    return _chart(title, ranking, series, INTERVALS, points(series, x_label, SPEED)) if len(series) > 1 else None
+
+
+def _series(ranking: Ranking, marks: Callable[[Configuration], dict[str, Mark] | dict[Interval, Mark]]) -> list[Series]:
+    shared = _shared_settings(ranking)
+    series = []
+    for entry in ranking.entries[:MOST_SERIES]:
+        own = [setting for setting in entry.settings.split(", ") if setting not in shared]
+        label = f"{entry.name} ({', '.join(own)})" if own else entry.name
+        series.append(Series(entry.configuration.loader, label, marks(entry.configuration)))
+    return [one for one in series if one.marks]
+
+
+def _shared_settings(ranking: Ranking) -> list[str]:
+    first, *rest = (entry.settings.split(", ") for entry in ranking.entries[:MOST_SERIES])
+    return [setting for setting in first if all(setting in settings for settings in rest)]
+
+
+def _chart(title: str, ranking: Ranking, series: Sequence[Series], note: str, plot: Plot) -> Chart:
+    if any(entry.tried > 1 for entry in ranking.entries):
+        note += " Each loader is at the fastest of its settings."
+    if len(series) < len(ranking.entries):
+        note += f" Shown: {len(series)} of {len(ranking.entries)}; summary.csv has all."
+    return Chart(title, "Held fixed: " + ", ".join([ranking.title, *_shared_settings(ranking)]), note, plot)

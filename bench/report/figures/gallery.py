@@ -1,0 +1,113 @@
+"""Which figures the results allow, and writing them as PNG and SVG."""
+
+import io
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+
+import matplotlib.style
+
+from loaderbench.report.figures import by_axis, by_loader
+from loaderbench.report.figures.canvas import STYLE, Chart, render
+from loaderbench.report.figures.panels import Panel, by_variety, panels
+from loaderbench.report.palette import Palette
+from loaderbench.report.ranking import Ranking
+from loaderbench.results.folder import replacing
+from loaderbench.results.grouping import Configuration, frozen, group
+from loaderbench.results.load import Results
+from loaderbench.results.naming import Names
+from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_PROTOCOL, BY_RANKS, BY_STORAGE, pairs
+
+log = logging.getLogger(__name__)
+
+_MOST_FIGURES = 30  # more would be slow to draw and to read
+_MOST_PANELS = 9  # of one kind
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # of its files
+    chart: Chart
+    svg: bytes
+
+
+def draw_figures(charts: dict[str, list[Chart]], palette: Palette, folder: Path) -> list[Picture]:
+    """Also removes those of an earlier report that these results do not allow."""
+    pictures = []
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", message="Glyph .* missing")
+        for kind, of_kind in charts.items():
+            for number, chart in enumerate(of_kind, start=1):
+                pictures.append(_save(kind if number == 1 else f"{kind}_{number}", chart, palette, folder))
+    for message in {"the PNGs' font lacks some letters" if "Glyph" in str(w.message) else w.message for w in caught}:
+        log.warning("While drawing the figures: %s.", message)
+    current = {picture.name for picture in pictures}
+    for file in (*folder.glob("*.png"), *folder.glob("*.svg")):
+        if re.sub(r"_\d+$", "", file.stem) in charts and file.stem not in current:
+            file.unlink(missing_ok=True)
+    return pictures
+
+
+def choose_charts(
+    results: Results, found: Sequence[Configuration], ranked: Sequence[Ranking], names: Names
+) -> tuple[dict[str, list[Chart]], bool]:
+    """The charts by kind, and whether the results allow more along the sweep's axes than those."""
+
+    @cache
+    def cut(axis: tuple[str, ...]) -> list[Panel]:
+        return panels(found, axis, names)
+
+    def along(axis: tuple[str, ...], make: Callable[[Panel, Names], Chart | None]) -> list[Chart]:
+        return _first(_MOST_PANELS + 1, (make(panel, names) for panel in cut(axis)))
+
+    def across(make: Callable[[Ranking], Chart | None], most: int = 1) -> list[Chart]:
+        return _first(most, map(make, workloads))
+
+    workloads = by_variety(ranked, lambda ranking: ranking.entries[0].configuration.keys, lambda r: len(r.entries))
+    charts = {
+        "speed_by_batch_size": along(("batch_size",), by_axis.speed_by_batch_size),
+        "speed_by_workers": along(("workers",), by_axis.speed_by_workers),
+        "speed_up_by_ranks": along(BY_RANKS.keys, by_axis.speed_up),
+        "efficiency_by_ranks": along(BY_RANKS.keys, by_axis.efficiency),
+        "speed_by_model": along(BY_MODEL.keys, by_axis.with_and_without_model),
+        "speed_by_filter": along(BY_FILTER.keys, by_axis.filtered_and_unfiltered),
+        "time_by_storage": along(BY_STORAGE.keys, by_axis.time_by_storage),
+        "validation_time_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_time),
+        "padding_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_padding),
+        "where_time_goes": across(by_loader.where_time_goes, most=2),
+        "waits_over_time": across(partial(by_loader.waits_over_time, results=results)),
+        "wait_tail": across(by_loader.wait_tail),
+        "speed_against_cpu": across(by_loader.speed_against_cpu),
+        "speed_against_memory": across(by_loader.speed_against_memory),
+        "cutoff_against_epochs": _first(_MOST_PANELS + 1, _cutoffs(found, names)),
+    }
+    most = _MOST_PANELS
+    while sum(len(of_kind[:most]) for of_kind in charts.values()) > _MOST_FIGURES:
+        most -= 1
+    return {kind: of_kind[:most] for kind, of_kind in charts.items()}, any(len(c) > most for c in charts.values())
+
+
+def _cutoffs(found: Sequence[Configuration], names: Names) -> Iterator[Chart]:
+    cut = (pair for pair in pairs(found, BY_PROTOCOL) if pair.other.keys.get("timed_as") == "cutoff")
+    alike = group(cut, lambda pair: (frozen(pair.base.workload), frozen(pair.other.workload)))
+    for of_workload in by_variety(list(alike.values()), lambda some: some[0].base.keys, len):
+        yield by_loader.cutoff_against_epochs(of_workload, names)
+
+
+def _first(count: int, charts: Iterable[Chart | None]) -> list[Chart]:
+    return list(islice(filter(None, charts), count))
+
+
+def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> Picture:
+    figure, svg = render(chart, palette), io.BytesIO()
+    with replacing(folder / f"{name}.png") as temporary:
+        figure.savefig(temporary, format="png", pil_kwargs={"compress_level": 3})
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    with replacing(folder / f"{name}.svg") as temporary:
+        temporary.write_bytes(svg.getvalue())
+    return Picture(name, chart, svg.getvalue())

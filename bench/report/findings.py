@@ -1,0 +1,208 @@
+"""The paper's findings, each judged by those results that bear on it. docs/results.md lists the thresholds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations, pairwise
+from statistics import median
+
+from loaderbench.report.numbers import change
+from loaderbench.report.paper import PAPER, differences
+from loaderbench.results.grouping import LOADER, Configuration, frozen, group, without
+from loaderbench.results.naming import counted
+from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_RANKS, BY_STORAGE, Axis, Pair, alike_but_for, pairs
+from loaderbench.results.statistics import MARGIN, Interval, rank_correlation
+
+HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"
+NOT_MEASURED, NOT_COMPARABLE = "not measured", "not comparable"
+_NEARLY_ALWAYS = 0.8
+_LITTLE_COST = 0.8  # of the unfiltered speed
+_STEP_BOUND = "the step, not the loader, set the speed"
+
+Judge = Callable[[Sequence[Pair]], tuple[str, str]]  # gives a verdict and its evidence
+Obstacle = Callable[[Pair], str]  # says what in a pair's set-up would decide the matter, if anything
+
+
+@dataclass(frozen=True)
+class Finding:
+    claim: str
+    verdict: str
+    evidence: str
+    differences: Sequence[str] = ()
+
+
+def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[Finding]:
+    """`cores` are each machine's usable ones."""
+
+    def crowded(pair: Pair) -> str:
+        keys = pair.other.keys
+        too_many = keys["workers"] * keys.get("ranks", 1) > cores.get(keys.get("machine_id", ""), math.inf)
+        return "there were more workers than cores" if too_many else _step_bound(pair)
+
+    own = [each for each in found if each.loader in PAPER["loaders"] and each.keys.get("phase", "train") == "train"]
+    local = [each for each in own if each.keys.get("storage") == "local"]
+    whole = [each for each in own if each.keys.get("protocol") == "epochs"]
+    batches = [Pair(line[0], line[-1]) for line in _lines(local, "batch_size")]
+    workers = [Pair(*step) for line in _lines(local, "workers") for step in pairwise(line)]
+    two_ranks = [pair for pair in pairs(local, BY_RANKS) if pair.other.keys.get("ranks") == 2]
+    filtered, slowed, quick = pairs(local, BY_FILTER), PAPER["slowed_by_filters"], PAPER["quick_on_s3"]
+    on_s3 = [pair for pair in pairs(whole, BY_STORAGE) if _is_s3(pair.other) and pair.other.loader == quick]
+    links = pairs(whole, Axis(BY_STORAGE.keys, lambda keys: keys.get("network") != "wifi"))
+    return [
+        _finding("Bigger batches nearly always help.", batches, _helps(nearly_always=True), _fixed_step),
+        _finding("More workers do not always help.", workers, _helps(nearly_always=False), crowded),
+        _finding("Two GPUs give about +40%.", two_ranks, _within(1.2, 1.6), _not_gpus),
+        _finding("Leaving out the model keeps the ranking.", _rankable(local), _keeps_ranking, lambda _: ""),
+        _finding(
+            f"Filtering costs little, except for {' and '.join(slowed)}.",
+            [pair for pair in filtered if pair.base.loader not in slowed],
+            _each_loader(_within(_LITTLE_COST, math.inf)),
+            _step_bound,
+        ),
+        *(
+            _finding(
+                f"Filtering slows {loader}.",
+                [pair for pair in filtered if pair.base.loader == loader],
+                _within(0, _LITTLE_COST),
+                _no_scan,
+            )
+            for loader in slowed
+        ),
+        _finding(f"On S3, {quick} slows by only 13%.", on_s3, _within(0, 1.25, "total_s"), _assumed_bandwidth),
+        _finding(
+            "MinIO over WiFi slows a run about twice as much as S3 does.",
+            [pair for pair in links if _is_s3(pair.base)],
+            _within(1.5, 2.7, "total_s"),
+            _assumed_bandwidth,
+        ),
+    ]
+
+
+def _finding(claim: str, relevant: Sequence[Pair], judge: Judge, obstacle: Obstacle) -> Finding:
+    if not relevant:
+        return Finding(claim, NOT_MEASURED, "")
+    comparable = [pair for pair in relevant if not obstacle(pair)]
+    used = comparable or relevant
+    verdict, evidence = judge(used)
+    if not comparable:
+        verdict, evidence = NOT_COMPARABLE, f"{evidence} But {obstacle(relevant[0])}."
+    return Finding(claim, verdict, evidence, differences([pair.other for pair in used]))
+
+
+def _helps(nearly_always: bool) -> Judge:
+    def judge(used: Sequence[Pair]) -> tuple[str, str]:
+        gains = [gain for pair in used if (gain := pair.ratio())]
+        helped = sum(gain.verdict == "faster" for gain in gains)
+        did_not = sum(gain.high is not None and gain.high <= MARGIN for gain in gains)
+        evidence = (
+            f"Faster in {helped} of {counted(len(gains), 'comparison')}, not in {did_not}, undecided in "
+            f"{len(gains) - helped - did_not}; median {change(median(gain.value for gain in gains))}."
+        )
+        always = helped >= _NEARLY_ALWAYS * len(gains)
+        if not always and len(gains) - did_not >= _NEARLY_ALWAYS * len(gains):
+            return UNDECIDED, evidence
+        return HOLDS if always == nearly_always else FAILS, evidence
+
+    return judge
+
+
+def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
+    """Holds if the median ratio is in the range, and does not if the median interval lies wholly outside it."""
+
+    def judge(used: Sequence[Pair]) -> tuple[str, str]:
+        if not (ratios := [ratio for pair in used if (ratio := pair.ratio(column))]):
+            return NOT_MEASURED, ""
+        value = median(ratio.value for ratio in ratios)
+        evidence = f"{'Total time' if column == 'total_s' else 'Speed'} {change(value)}"
+        evidence += f", the median of {len(ratios)} comparisons." if len(ratios) > 1 else "."
+        ends = [(ratio.low, ratio.high) for ratio in ratios if ratio.low is not None and ratio.high is not None]
+        if not ends:
+            return UNDECIDED, f"{evidence} One repeat has no interval."
+        if least <= value <= most:
+            return HOLDS, evidence
+        outside = median(low for low, _ in ends) > most or median(high for _, high in ends) < least
+        return FAILS if outside else UNDECIDED, evidence
+
+    return judge
+
+
+def _each_loader(judge_one: Judge) -> Judge:
+    def judge(used: Sequence[Pair]) -> tuple[str, str]:
+        answers = {loader: judge_one(own) for loader, own in group(used, lambda pair: pair.base.loader).items()}
+        for verdict in (FAILS, UNDECIDED):
+            if these := [f"{loader}: {evidence}" for loader, (its, evidence) in answers.items() if its == verdict]:
+                return verdict, " ".join(these)
+        return HOLDS, f"{', '.join(answers)}: {judge_one(used)[1]}"
+
+    return judge
+
+
+def _keeps_ranking(used: Sequence[Pair]) -> tuple[str, str]:
+    contests = _contests(used)
+    rho = median(_correlation(contest) or 0 for contest in contests)
+    evidence = f"Rank correlation {rho:.2f}" + (f", the median of {len(contests)} workloads." if contests[1:] else ".")
+    if all(_step_bound(pair) for pair in used):
+        return NOT_COMPARABLE, f"{evidence} But {_STEP_BOUND}."
+    orders = [
+        {(Pair(a.base, b.base).ratio() or Interval(1)).verdict, (Pair(a.other, b.other).ratio() or Interval(1)).verdict}
+        for contest in contests
+        for a, b in combinations(contest, 2)
+    ]
+    if rho >= _NEARLY_ALWAYS:
+        return HOLDS if {"faster"} in orders or {"slower"} in orders else UNDECIDED, evidence
+    return FAILS if {"faster", "slower"} in orders else UNDECIDED, evidence
+
+
+def _rankable(found: Sequence[Configuration]) -> list[Pair]:
+    return [pair for contest in _contests(pairs(found, BY_MODEL)) if len(contest) >= 3 for pair in contest]
+
+
+def _contests(used: Sequence[Pair]) -> list[list[Pair]]:
+    return list(group(used, lambda pair: frozen(without(pair.other.keys, LOADER))).values())
+
+
+def _correlation(contest: Sequence[Pair]) -> float | None:
+    speeds = [(pair.base.speed.mean, pair.other.speed.mean) for pair in contest if pair.base.speed and pair.other.speed]
+    return rank_correlation([base for base, _ in speeds], [other for _, other in speeds])
+
+
+def _lines(found: Sequence[Configuration], key: str) -> list[list[Configuration]]:
+    lines = alike_but_for((each for each in found if key in each.keys), (key,))
+    return [sorted(line, key=lambda each: each.keys[key]) for line in lines if len(line) > 1]
+
+
+def _is_s3(configuration: Configuration) -> bool:
+    keys = configuration.keys
+    return keys.get("network") == "aws" or (keys.get("storage"), keys.get("network")) == ("s3", "direct")
+
+
+def _fixed_step(pair: Pair) -> str:
+    emulated = pair.base.keys.get("model") == "emulated"
+    return "an emulated step takes as long for any batch, so a bigger one must win" if emulated else ""
+
+
+def _step_bound(pair: Pair) -> str:
+    """Only of a step unlike the paper's: an emulated one, whose length is arbitrary, or one on a CPU."""
+    unlike = pair.other.keys.get("model") == "emulated" or not pair.other.keys.get("gpus")
+    busy = [each.mean("utilization") or 0 for each in (pair.base, pair.other) if each.keys.get("model") != "none"]
+    return _STEP_BOUND if unlike and busy and min(busy) > 0.95 else ""
+
+
+def _not_gpus(pair: Pair) -> str:
+    if pair.other.keys.get("gpus") != 2:
+        return "these ranks are not two GPUs"
+    return "" if pair.other.keys.get("model") not in ("none", "emulated") else "no gradients were exchanged"
+
+
+def _no_scan(pair: Pair) -> str:
+    how = next((trial["filtered_by"] for trial in pair.other.ok if "filtered_by" in trial), "scan")
+    return _step_bound(pair) if how == "scan" else f"today's version filters by {how}, where the paper's scanned"
+
+
+def _assumed_bandwidth(pair: Pair) -> str:
+    """A simulated link has the paper's round trip, but its bandwidth is a guess: it must not have been the limit."""
+    for each in (pair.base, pair.other):
+        cap, megabytes_per_s = each.keys.get("network.mbps"), each.per("transferred_mb", "total_s")
+        if cap and (megabytes_per_s is None or 8 * megabytes_per_s > cap / 2):
+            return "the simulated link's bandwidth, which the paper does not give, may have set the speed"
+    return _step_bound(pair)

@@ -1,0 +1,88 @@
+"""report.html and report.md."""
+
+import base64
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from loaderbench.report import notices, numbers
+from loaderbench.report.findings import findings
+from loaderbench.report.ranking import Ranking
+from loaderbench.results.folder import replacing
+from loaderbench.results.grouping import Configuration, group
+from loaderbench.results.load import Results
+from loaderbench.results.naming import Names, counted
+
+
+def write_pages(
+    results: Results,
+    found: Sequence[Configuration],
+    ranked: Sequence[Ranking],
+    names: Names,
+    figures: Mapping[str, Any],
+    out: Path,
+) -> None:
+    """`figures` holds the `pictures`, their `palette`, and whether there were `more` than could be drawn."""
+    cores = {name: machine["usable_cores"] for name, machine in results.machines.items() if "usable_cores" in machine}
+    days = sorted({row["started_at"].replace("T", " ").split(" ")[0] for row in results.rows if "started_at" in row})
+    context = {
+        "rankings": ranked,
+        "configurations": found,
+        "names": names,
+        "figures": figures,
+        "tally": notices.tally(found),
+        "dates": " to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
+        "audit": notices.audit(found, names),
+        "problems": notices.problems(found),
+        "cautions": notices.cautions(found),
+        "findings": findings(found, cores),
+        "machines": _machines(results, found),
+        "commands": results.commands,
+    }
+    environment = _environment()
+    for name in ("report.html", "report.md"):
+        with replacing(out / name) as temporary:
+            temporary.write_text(environment.get_template(name).render(context), encoding="utf-8", errors="replace")
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("loaderbench.report"),
+        autoescape=jinja2.select_autoescape(["html"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "amount": numbers.amount,
+        "bounds": numbers.bounds,
+        "times": numbers.times,
+        "counted": counted,
+        "base64": lambda data: base64.b64encode(data).decode(),
+        "md": _markdown_text,
+    }
+    return environment
+
+
+def _markdown_text(text: str) -> str:
+    """One line that neither Markdown nor GitHub takes for markup. The joiner keeps @name from calling anyone."""
+    return re.sub(r"([\\`*_\[\]<>|$~&#])", r"\\\1", " ".join(text.split())).replace("@", "@\u2060")
+
+
+def _machines(results: Results, found: Sequence[Configuration]) -> dict[str, dict[str, str]]:
+    described = {}
+    for machine_id, own in group(found, lambda each: each.keys.get("machine_id", "unknown")).items():
+        facts = {"Hardware": "not recorded: a trials.csv holds only the machine's id"}
+        if machine := results.machines.get(machine_id):
+            gpus = [f"{len(alike)} × {name}" for name, alike in group(machine.get("gpus", []), str).items()]
+            size = [counted(machine.get("usable_cores", 0), "usable core"), f"{machine.get('memory_gb')} GB"]
+            facts["Hardware"] = ", ".join([machine.get("cpu", "unknown CPU"), *size, *(gpus or ["no GPU"])])
+            facts["System"] = f"{machine.get('system')}, {machine.get('architecture')}, Python {machine.get('python')}"
+            facts["Packages"] = ", ".join(f"{name} {version}" for name, version in machine.get("versions", {}).items())
+        versions = {f"{each.loader} {each.keys['loader_version']}" for each in own if "loader_version" in each.keys}
+        described[machine_id] = facts | ({"Loaders": ", ".join(sorted(versions))} if versions else {})
+    return described
