@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,10 +50,12 @@ class Manifest:
         return self.boxes[rows], self.box_labels[rows]
 
     def labels_named(self, names: Sequence[str]) -> tuple[int, ...]:
-        for name in names:
-            if name not in self.classes:
-                raise unknown("class", name, self.classes)
-        return tuple(sorted({self.classes.index(name) for name in names}))
+        # A folder from macOS may spell an accent apart from its letter, which no keyboard does.
+        classes, wanted = ([normalize("NFC", name) for name in group] for group in (self.classes, names))
+        for name in wanted:
+            if name not in classes:
+                raise unknown("class", name, classes)
+        return tuple(label for label, name in enumerate(classes) if name in wanted)
 
     def select(self, labels: Collection[int] | None) -> Ints:
         """The ids of the images that show one of these classes, ascending. None selects all."""

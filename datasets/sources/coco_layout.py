@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.sources import files
@@ -59,4 +60,10 @@ def _short_name(file: Path) -> str:
 def _under(folder: Path, name: str) -> str:
     """A name never leads out of the set: of one that would, as from the annotator's machine, the last part counts."""
     name = posixpath.normpath(name)
-    return f"{folder}/{posixpath.basename(name) if name.startswith(('/', '../')) or name[1:3] == ':/' else name}"
+    if name.startswith(("/", "../")) or name[1:3] == ":/":
+        name = posixpath.basename(name)
+    if name.isascii():
+        return f"{folder}/{name}"
+    # macOS may store an accent apart from its letter, and other systems then see another name.
+    paths = [f"{folder}/{spelling}" for spelling in (name, normalize("NFC", name), normalize("NFD", name))]
+    return next(filter(os.path.lexists, paths), paths[0])

@@ -1,5 +1,6 @@
 """A user's files: finding them, telling when they have changed, and which split they belong to."""
 
+import logging
 import os
 import re
 import stat
@@ -7,6 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from loaderbench.datasets.errors import UsageError, unknown
+
+log = logging.getLogger(__name__)
 
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found", "thumbs.db"}
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "eval", "test", "testing")}
@@ -59,7 +62,10 @@ def choose_split(split: str, present: Collection[str]) -> str:
         if name:
             return name
     if split in SPLIT_NAMES and len(present) == 1:
-        return next(iter(present))
+        (only,) = present
+        if split_in(only):
+            log.warning("The data has no %s split, so its only one, %s, is used.", split, only)
+        return only
     raise unknown("dataset.split", split, sorted(present))
 
 

@@ -90,6 +90,13 @@ def test_a_byte_order_mark_and_backslashes_are_accepted(tmp_path, document, enco
     assert boxes(prepare(tmp_path, "coco", path=tmp_path / "set")) == EXPECTED
 
 
+@pytest.mark.parametrize(("listed", "stored"), [("café", "cafe\u0301"), ("cafe\u0301", "café")])
+def test_an_image_is_found_however_its_accents_are_stored(tmp_path, document, listed, stored):
+    write(tmp_path / "set" / "train2017" / f"{stored}.jpg", encode(picture(99, 60, 40)))
+    document["images"][0]["file_name"] = f"{listed}.jpg"
+    assert read(tmp_path, document)[0].image == encode(picture(99, 60, 40))
+
+
 @pytest.mark.parametrize("prefix", ["/home/someone/", "C:\\data\\", "../../"])
 def test_a_name_never_leads_out_of_the_set(tmp_path, document, prefix):
     write(tmp_path / "30.jpg", encode(picture(99)))

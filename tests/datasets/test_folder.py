@@ -67,6 +67,12 @@ def test_the_phase_picks_the_split(root, val):
         read(root, "trian")
 
 
+def test_a_lone_split_serves_the_other_phase_with_a_warning(root, caplog):
+    fill(root, "train/a/1.jpg")
+    assert class_names(read(root, "val")) == ["a"]
+    assert "no val split" in caplog.text
+
+
 def test_both_splits_number_the_classes_alike(root):
     fill(root, "train/a/1.jpg", "train/b/1.jpg", "val/b/1.jpg")
     assert read(root, "val").manifest.classes == read(root).manifest.classes == ["a", "b"]
@@ -180,6 +186,11 @@ def test_class_names_stay_text(root):
     manifest = read(root).manifest
     assert manifest.classes == names
     assert manifest.labels_named(["1.10", "null"]) == (1, 6)
+
+
+def test_a_filter_finds_a_class_however_its_accents_are_stored(root):
+    fill(root, "a/1.jpg", "cafe\u0301/1.jpg")
+    assert read(root).manifest.labels_named(["café"]) == (1,)
 
 
 def test_a_sample_is_seeded_and_keeps_the_shares_of_the_classes(root, tmp_path):
