@@ -1,7 +1,5 @@
 """COCO 2017 (Lin et al., 2014), or any detection set in its format."""
 
-import hashlib
-import marshal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,14 +60,14 @@ class Coco(Originals):
             )
         index = indexed(str(file), state, file.read_bytes, self.skip_bad, data_dir)
         paths = coco_layout.image_files(file, index.file_names)
-        stamps = [files.stamp(path) for path in paths]
+        stamps = tuple(map(files.stamp, paths))
         missing = [f"images[{image}]: {paths[image]}" for image, stamp in enumerate(stamps) if stamp == files.MISSING]
         if missing and not self.skip_bad:
             raise UsageError(
                 f"{len(missing):,} of the images that {file} lists are missing; add them, or set "
                 f"dataset.skip_bad=true:{listed(missing)}"
             )
-        key = (state, hashlib.sha256(marshal.dumps(stamps, 2)).hexdigest(), self.settings)
+        key = (state, files.checksum(stamps).hex(), self.settings)
         return Recipe(key, lambda: self._contents(index, paths, [stamp[0] for stamp in stamps], None))
 
     def _official(self, split: str, data_dir: Path) -> Contents:

@@ -47,7 +47,7 @@ def image_files(annotations: Path, names: Sequence[str]) -> list[str]:
         homes.insert(0, annotations.parent.parent)
     short = _short_name(annotations)
     within = dict.fromkeys([short, f"images/{short}", files.split_in(short) or short, "images", "data", ""])
-    folders = [home / inner for home in homes for inner in within if (home / inner).is_dir()]
+    folders = [str(home / inner) for home in homes for inner in within if (home / inner).is_dir()]
     probes = names[:: 1 + len(names) // PROBES]
     best = max(folders, key=lambda folder: sum(os.path.lexists(_under(folder, name)) for name in probes))
     return [_under(best, name) for name in names]
@@ -57,7 +57,7 @@ def _short_name(file: Path) -> str:
     return file.stem.removeprefix("instances_")
 
 
-def _under(folder: Path, name: str) -> str:
+def _under(folder: str, name: str) -> str:
     """A name never leads out of the set: of one that would, as from the annotator's machine, the last part counts."""
     name = posixpath.normpath(name)
     if name.startswith(("/", "../")) or name[1:3] == ":/":

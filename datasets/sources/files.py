@@ -1,13 +1,16 @@
 """A user's files: finding them, telling when they have changed, and which split they belong to."""
 
+import hashlib
 import logging
+import marshal
 import os
 import re
-import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.datasets.sources.parallel import CHUNK_BYTES, parallel_map
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +19,7 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validati
 
 Stamp = tuple[int, int, int, int]
 MISSING: Stamp = (0, 0, 0, 0)
+PART = 5000  # files that are worth sending to another process
 
 
 def require(path: str, expected: str) -> None:
@@ -28,12 +32,9 @@ def require(path: str, expected: str) -> None:
 def stamp(file: str | Path) -> Stamp:
     """Size first. Any write changes the ctime, which unlike the mtime cannot be set back."""
     try:
-        return _stamp(os.stat(file))  # noqa: PTH116 (making a Path takes longer than the call)
+        status = os.stat(file)  # noqa: PTH116 (making a Path takes longer than the call)
     except (OSError, ValueError):
         return MISSING
-
-
-def _stamp(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
@@ -75,32 +76,24 @@ def require_phase(split: str, path: object) -> None:
         raise UsageError(f"{path} has no splits: leave out dataset.split={split}.")
 
 
-def listing(folder: str | Path, ours: Path) -> tuple[list[str], dict[str, Stamp]]:
-    """The names of the folders and the stamps of the files in `folder`, through links, without litter or `ours`."""
-    folders, files = [], {}
+def listing(folder: Path, ours: Path) -> tuple[list[str], list[str]]:
+    """The names of the folders and of the files in `folder`, through links, without litter or `ours`."""
+    folders, files = [], []
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_litter(entry.name):
+                    continue
+                if entry.is_file() or not os.path.exists(entry):  # noqa: PTH110 (a broken link, named later)
+                    files.append(entry.name)
+                elif entry.is_dir() and not (ours.exists() and ours.samefile(entry)):
+                    folders.append(entry.name)
     except OSError as error:
-        raise UsageError(f"Cannot read the folder {folder}: {error.strerror}.") from None
-    try:
-        for name in sorted(os.listdir(descriptor)):  # noqa: PTH208 (names relative to a descriptor resolve faster)
-            if is_litter(name):
-                continue
-            try:
-                status = os.stat(name, dir_fd=descriptor)
-            except OSError:  # a broken link, which is named later if it stands for an image
-                files[name] = MISSING
-                continue
-            if stat.S_ISREG(status.st_mode):
-                files[name] = _stamp(status)
-            elif stat.S_ISDIR(status.st_mode) and not (ours.exists() and os.path.samestat(status, ours.stat())):
-                folders.append(name)
-    finally:
-        os.close(descriptor)
-    return folders, files
+        raise UsageError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+    return sorted(folders), sorted(files)
 
 
-def walk(folder: Path, ours: Path, above: frozenset[Path] = frozenset()) -> Iterator[tuple[Path, dict[str, Stamp]]]:
+def walk(folder: Path, ours: Path, above: frozenset[Path] = frozenset()) -> Iterator[tuple[Path, list[str]]]:
     """Each folder from `folder` down, with its files. A link that leads back up is not followed."""
     real = folder.resolve()
     if not any(ancestor.is_relative_to(real) for ancestor in above):
@@ -108,3 +101,20 @@ def walk(folder: Path, ours: Path, above: frozenset[Path] = frozenset()) -> Iter
         yield folder, files
         for name in folders:
             yield from walk(folder / name, ours, above | {real})
+
+
+def state(tree: Iterable[tuple[Path, list[str]]]) -> str:
+    """A hash of the names and stamps of all these files. Every run waits for it, so it uses all cores."""
+    parts = ((folder, names[at : at + PART]) for folder, names in tree for at in range(0, len(names), PART))
+    hashes = parallel_map(_state_of_part, parts, lambda part: CHUNK_BYTES * len(part[1]) // PART)
+    return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+
+def _state_of_part(part: tuple[Path, list[str]]) -> bytes:
+    folder, names = str(part[0]), part[1]
+    return checksum((folder, names, [stamp(f"{folder}/{name}") for name in names]))
+
+
+def checksum(values: tuple[Any, ...]) -> bytes:
+    # Several times faster than JSON, and this version of the format writes equal values alike.
+    return hashlib.sha256(marshal.dumps(values, 2)).digest()

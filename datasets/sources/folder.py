@@ -1,7 +1,5 @@
 """A user's own images, in a folder per class."""
 
-import hashlib
-import marshal
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,20 +30,18 @@ class Folder(Originals):
         root, siblings = _find_split(Path(self.path), split, data_dir)
         # Both phases number the classes alike, even if one of them lacks a class.
         classes = sorted({name for folder in {root, *siblings} for name in files.listing(folder, data_dir)[0]})
-        state = hashlib.sha256()
-        for folder, stamps in files.walk(root, data_dir):
-            state.update(marshal.dumps((str(folder), stamps), 2))  # this version writes equal values alike
-        return Recipe((state.hexdigest(), classes, self.settings), lambda: self._read(root, classes, data_dir))
+        state = files.state(files.walk(root, data_dir))
+        return Recipe((state, classes, self.settings), lambda: self._read(root, classes, data_dir))
 
     def _read(self, root: Path, classes: list[str], data_dir: Path) -> Contents:
         labels = {name: label for label, name in enumerate(classes)}
         found: list[Original] = []
         loose: list[Original] = []
-        for folder, stamps in files.walk(root, data_dir):
+        for folder, names in files.walk(root, data_dir):
             if folder == root:
-                loose += _images(folder, stamps, 0)
+                loose += _images(folder, names, 0)
             else:
-                found += _images(folder, stamps, labels[folder.relative_to(root).parts[0]])
+                found += _images(folder, names, labels[folder.relative_to(root).parts[0]])
         if not found and not loose:
             raise UsageError(f"There is no image in {root}: {EXPECTED}.")
 
@@ -57,8 +53,8 @@ class Folder(Originals):
         classes = [os.fsencode(name).decode(errors="backslashreplace") for name in classes]
         used = {original.label for original in found}
         if empty := [name for label, name in enumerate(classes) if label not in used]:
-            names = ", ".join(empty[:10]) + (", …" if len(empty) > 10 else "")
-            notes.append(f"Empty classes in {root}, which keep their labels: {names}.")
+            shown = ", ".join(empty[:10]) + (", …" if len(empty) > 10 else "")
+            notes.append(f"Empty classes in {root}, which keep their labels: {shown}.")
 
         count = self.count_from(len(found), root)
         found = [found[index] for index in fair_order([original.label for original in found])]
@@ -77,10 +73,11 @@ def _find_split(path: Path, split: str, data_dir: Path) -> tuple[Path, list[Path
     return path / chosen, [path / name for name in splits if not name.lower().startswith("test")]
 
 
-def _images(folder: Path, stamps: dict[str, files.Stamp], label: int) -> Iterator[Original]:
-    for name, (nbytes, *_) in stamps.items():
+def _images(folder: Path, names: list[str], label: int) -> Iterator[Original]:
+    for name in names:
         if name.lower().endswith(images.SUFFIXES) or _starts_like_an_image(folder / name):
-            yield Original(f"{folder}/{name}", nbytes, label)
+            path = f"{folder}/{name}"
+            yield Original(path, files.stamp(path)[0], label)
 
 
 def _starts_like_an_image(file: Path) -> bool:

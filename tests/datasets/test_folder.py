@@ -5,6 +5,7 @@ import pytest
 
 from loaderbench.datasets import catalog
 from loaderbench.datasets.errors import UsageError
+from loaderbench.datasets.sources import files
 from sources import class_names, overwrite_unnoticeably, prepare, write
 from tiny import CLASSES, encode, image_folder, picture
 
@@ -156,7 +157,9 @@ def test_a_wrong_path_or_no_image_gives_the_path_and_the_layout(root):
         catalog.check("folder", {"path": str(notes)})
 
 
-def test_no_change_goes_unnoticed(root):
+@pytest.mark.parametrize("part", [1, files.PART], ids=["in workers", "in one process"])
+def test_no_change_goes_unnoticed(root, monkeypatch, part):
+    monkeypatch.setattr(files, "PART", part)
     file = write(root / "a" / "1.bmp", encode(picture(1), "bmp"))
     changes = [
         lambda: None,
