@@ -11,6 +11,7 @@ import jinja2
 from loaderbench.report import notices, numbers
 from loaderbench.report.findings import findings
 from loaderbench.report.ranking import Ranking
+from loaderbench.report.sections import read_sections
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Results
@@ -33,6 +34,7 @@ def write_pages(
         "configurations": found,
         "names": names,
         "figures": figures,
+        "sections": list(read_sections(results.sources)),
         "tally": notices.tally(found),
         "dates": " to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         "audit": notices.audit(found, names),
