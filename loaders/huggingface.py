@@ -47,9 +47,7 @@ class HuggingFace(Adapter):
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         if find_spec("datasets.distributed") is None:
-            raise Unavailable(
-                "Another `datasets` on sys.path hides Hugging Face's: start Python with -P, or elsewhere."
-            )
+            raise Unavailable("Another `datasets` on sys.path hides Hugging Face's: run Python with -P or elsewhere.")
         from loaderbench.loaders.parts.huggingface_loader import mapped, streamed
 
         if spec.location.s3 and not spec.knobs["streaming"]:

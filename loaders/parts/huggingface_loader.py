@@ -43,7 +43,9 @@ class Decode:
 def streamed(spec: LoaderSpec) -> Iterable[Batch]:
     knobs = spec.knobs
     stream = _load(spec, streaming=True)
-    if knobs["reshard"]:
+    if stream.num_shards != (written := sum(key.endswith(".parquet") for key in spec.files)):
+        raise FileNotFoundError(f"Expected {written} Parquet files in {spec.location.root}, found {stream.num_shards}")
+    if knobs["reshard"] and knobs["row_group_size"] < knobs["shard_size"]:
         stream = stream.reshard()
     whole_shards = spec.world_size == 1 or _shards_deal_evenly(stream.num_shards, spec)
     if spec.shuffle:
@@ -81,7 +83,7 @@ def _load(spec: LoaderSpec, streaming: bool) -> Any:
     s3 = spec.location.s3
     return datasets.load_dataset(
         "parquet",
-        data_files=[glob.escape(spec.location.url(key)) for key in spec.files if key.endswith(".parquet")],
+        data_files=f"{glob.escape(spec.location.root)}/*.parquet",  # one listing; each name would cost several requests
         split="train",
         streaming=streaming,
         filters=_filters(spec),

@@ -44,9 +44,15 @@ def test_without_shuffling_the_order_stays(call, tmp_path):
 
 @pytest.mark.parametrize("knobs", [{}, {"reshard": False}, {"streaming": False}])
 def test_each_way_of_reading_is_exact_in_a_folder_named_like_a_pattern(call, tmp_path, knobs):
-    first, second = call(probes.two_epochs, tmp_path / "data [v1]", {"shard_size": 8, **knobs}, {"classes": (1, 3)})
+    knobs = {"shard_size": 8, "row_group_size": 3, **knobs}
+    first, second = call(probes.two_epochs, tmp_path / ".data [v1]", knobs, {"classes": (1, 3)})
     assert sorted(first) == sorted(second) == [1, 3, 6, 8, 11, 13, 16, 18, 21]
     assert first != second
+
+
+def test_a_missing_file_does_not_shorten_the_epoch(call, tmp_path):
+    with pytest.raises(FileNotFoundError, match="Expected 3 Parquet files"):
+        call(probes.open_with_a_file_gone, tmp_path)
 
 
 def test_a_downloaded_copy_does_not_pass_for_remote_storage(call, tmp_path):

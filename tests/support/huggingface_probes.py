@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 from apart import ids, written
@@ -41,3 +42,9 @@ def delivered_and_decoded(folder, knobs, classes):
     spec = replace(written("huggingface", folder, 20, **knobs), world_size=2, classes=classes)
     works = [Signed(spec.work), Signed(spec.work)]
     return [(ids(HuggingFace().open(replace(spec, rank=n, work=work))), work.calls) for n, work in enumerate(works)]
+
+
+def open_with_a_file_gone(folder):
+    spec = written("huggingface", folder, 9, shard_size=3)
+    Path(spec.location.url(spec.files[1])).unlink()
+    HuggingFace().open(spec)
