@@ -38,7 +38,8 @@ class Samples(IterableDataset[Sample]):
         rows = rows.to(share.take)
         if spec.shuffle:
             rows = rows.shuffle(spec.knobs["shuffle_buffer"], seed=f"{spec.seed} {epoch} {spec.rank} {worker}")
-        return iter(rows.map(self._decode))
+        samples: Iterator[Sample] = iter(rows.map(self._decode))
+        return samples
 
     def _decode(self, row: dict[str, Any]) -> Sample:
         return self.spec.work.sample(row["id"], row["image"], row["label"], row["boxes"], row["labels"])

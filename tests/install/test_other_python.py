@@ -94,17 +94,9 @@ def test_two_versions_are_compared_in_one_sweep(host, tmp_path):
     put(host.prefix, library("1.0"))
     theirs = plain_venv(tmp_path / "theirs")
     put(theirs, library("2.0"))
-    small = [
-        "dataset.samples=16",
-        "dataset.image_size=16",
-        "batch_size=4",
-        "workers=0",
-        "repeats=1",
-        "protocol=epochs",
-        "gpus=0",
-    ]
+    small = "dataset.samples=16 dataset.image_size=16 batch_size=4 workers=0 repeats=1 protocol=epochs gpus=0"
     places = f"out={tmp_path / 'out'}", f"data_dir={tmp_path / 'data'}"
-    done = host.loaderbench("run", "-m", "loader=fits", f"loader.python=null,{theirs}", *small, *places)
+    done = host.loaderbench("run", "-m", "loader=fits", f"loader.python=null,{theirs}", *small.split(), *places)
     assert done.returncode == 0, done.stderr
     with (tmp_path / "out" / "trials.csv").open(encoding="utf-8-sig") as file:
         rows = {(row["loader.python"], row["loader_version"], row["status"]) for row in csv.DictReader(file)}
