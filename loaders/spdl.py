@@ -34,7 +34,7 @@ class Spdl(Adapter):
 
 def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Generator[Any, None, None]:
     import torch
-    from spdl.pipeline import PipelineBuilder
+    from spdl.pipeline import PipelineBuilder, PipelineFailure
 
     threads = max(spec.workers, 1)
     downloads = spec.knobs["downloads"] if spec.workers else 1
@@ -53,8 +53,12 @@ def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Genera
             builder.pipe(partial(_pin, spec.device), executor=workers)
         # By default a sample that fails is logged and left out.
         pipeline = builder.add_sink(spec.knobs["prefetch"]).build(num_threads=downloads, max_failures=0)
-        with pipeline.auto_stop():
-            yield from pipeline.get_iterator()
+        try:
+            with pipeline.auto_stop():
+                yield from pipeline.get_iterator()
+        except PipelineFailure as failure:  # which says only that some stage failed
+            first = failure.exceptions[0]
+            raise first.__cause__ or first from None
 
 
 def _pin(device: str, batch: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+import gc
+import multiprocessing
+from dataclasses import replace
+
+import pytest
+
+from abroad import call
+from direct import ids_of, spec_of
+from loaderbench.datasets.errors import UsageError
+from loaderbench.loaders.torchdata import TorchData
+
+
+def leave_and_resume_epochs(root):
+    gc.set_threshold(50, 1, 1)  # so that new workers come across what earlier epochs left
+    for knobs in ({"method": "process"}, {"method": "thread"}, {"method": "thread", "in_order": False}):
+        loader = TorchData().open(replace(spec_of("torchdata", root, **knobs), batch_size=1))
+        next(iter(loader))
+        first, second = ids_of(loader), ids_of(loader)
+        assert sorted(first) == sorted(second) == list(range(23))
+        assert first != second
+        batches = iter(loader)
+        next(batches)
+        loader.close()
+        for worker in multiprocessing.active_children():
+            worker.join(30)
+            assert worker.exitcode == 0
+
+
+def test_threads_and_processes_are_exact_after_a_broken_epoch_and_end_quietly(tmp_path):
+    done = call("torchdata", leave_and_resume_epochs, tmp_path)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"Traceback" not in done.stderr
+
+
+def test_an_unknown_method_is_refused():
+    with pytest.raises(UsageError, match="did you mean thread"):
+        TorchData().check({"method": "threads", "prefetch": 2})
