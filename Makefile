@@ -2,12 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 TYPING := build/typing/loaderbench
 
-.PHONY: bench setup test lint typing-tree
+.PHONY: bench paper setup test lint typing-tree
 
 bench: setup
 	$(BIN)/loaderbench run experiment=quick $(ARGS)
 
+paper: setup
+	$(BIN)/loaderbench install --if-possible hub squirrel
+	$(BIN)/loaderbench run experiment=paper $(ARGS)
+
+# FFCV and MinIO need programs that pip cannot bring. Without those they are skipped, with the remedy.
 setup: .venv/installed
+	-@$(BIN)/loaderbench install --if-possible ffcv minio
 
 .venv/installed: pyproject.toml pins.txt
 	$(PYTHON) -m venv .venv
@@ -15,7 +21,7 @@ setup: .venv/installed
 	touch $@
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/installed typing-tree
 	$(BIN)/ruff check .

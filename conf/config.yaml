@@ -6,6 +6,7 @@ defaults:
   - protocol: steady
   - storage: local
   - network: direct
+  - barrier: bsp
   - _self_
 
 workers: 2  # per rank

@@ -16,7 +16,7 @@ from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.prepared import Prepared, write_prepared
 from loaderbench.datasets.progress import progress
 from loaderbench.datasets.record import Record
-from loaderbench.datasets.sources.source import LAYOUT, Contents, Source
+from loaderbench.datasets.sources.source import LAYOUT, Contents, Forecast, Source
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,10 @@ def prepare(name: str, knobs: Mapping[str, Any], split: str, data_dir: Path) -> 
     for note in json.loads((folder / "notes.json").read_text(encoding="utf-8")):
         log.warning("%s", note)
     return Prepared.open(folder)
+
+
+def forecast(name: str, knobs: Mapping[str, Any], split: str) -> Forecast | None:
+    return _source(name, knobs).forecast(split)
 
 
 def paper_classes(name: str) -> tuple[str, ...]:

@@ -1,4 +1,14 @@
 import os
+import shlex
+
+import pytest
+
+from loaderbench.config.expand import expand
+from loaderbench.config.groups import Groups
+from loaderbench.config.settings import RunOptions
+from loaderbench.results.folder import ResultFolder
+from loaderbench.sweep.plan import in_rounds
+from loaderbench.sweep.sweep import Sweep
 
 # Nothing in a test may reach beyond loopback, whatever it imports.
 os.environ.update(
@@ -8,3 +18,35 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     MINIO_UPDATE="off",
 )
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="session")
+def sweep(data_dir):
+    """One fork server for all tests, since starting one costs more than most of their trials."""
+    with Sweep(RunOptions(repeats=1, timeout_s=120, max_trials=1000, out=None, data_dir=data_dir)) as running:
+        yield running
+
+
+@pytest.fixture
+def results(tmp_path):
+    return ResultFolder(tmp_path / "out")
+
+
+@pytest.fixture
+def trials(sweep, results):
+    """Run each configuration of these overrides once, on 101 small images unless they say otherwise."""
+    groups = Groups()
+
+    def run(overrides, command="run"):
+        small = [] if "dataset=" in overrides else ["dataset.samples=101", "dataset.image_size=32"]
+        protocol = [] if "protocol" in overrides else ["protocol=epochs"]
+        configs, _ = expand(["gpus=0", "batch_size=8", *small, *protocol, *shlex.split(overrides)], True, groups)
+        planned = [trial for plan in sweep.plan(configs) for trial in in_rounds(command, [plan], 1)]
+        return sweep.run(planned, results)
+
+    return run

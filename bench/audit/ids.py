@@ -25,6 +25,10 @@ class IdAudit:
         return {name: value for name, value in vars(self).items() if name != "problems"}
 
 
+def is_whole(epochs: Sequence[Epoch]) -> bool:
+    return all(epoch.ended is not None for epoch in epochs)
+
+
 def audit_ids(
     ranks: Sequence[Sequence[Epoch]], expected: NDArray[Any] | None = None, evening_out: tuple[int, int] = (0, 0)
 ) -> IdAudit:
@@ -49,13 +53,12 @@ def audit_ids(
         duplicates += max(0, repeats - may_pad)
         outside = 0 if expected is None else int(np.isin(unique, expected, invert=True).sum())
         strangers += outside
-        if epochs[0].ended is not None:
+        if is_whole(epochs):
             absent = (max(map(len, distinct)) if expected is None else len(expected)) - (len(unique) - outside)
             audit.dropped += min(absent, may_drop)
             missing += max(0, absent - may_drop)
     audit.duplicates = duplicates
-    whole_epochs = sum(epochs[0].ended is not None for epochs in passes)
-    audit.missing = missing if whole_epochs and (expected is not None or len(passes) > 1) else None
+    audit.missing = missing if any(map(is_whole, passes)) and (expected is not None or len(passes) > 1) else None
     counts = {"repeated within an epoch": duplicates, "missing": missing, "outside the filter or dataset": strangers}
     audit.problems += [f"{count} samples were {what}." for what, count in counts.items() if count]
     return audit

@@ -1,4 +1,4 @@
-"""The arguments that `run`, `verify` and `prepare` share."""
+"""The arguments that the commands which take keys share."""
 
 import argparse
 import shlex
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loaderbench.storage.secrets import take_secrets
 
+NES = "hydra/sweeper=nes"
 _KEYS = """\
 keys, with the default first (docs/configuration.md has the rest):
   loader      pytorch, and the others of `loaderbench loaders`; custom with loader.factory=file.py:make
@@ -18,6 +19,7 @@ keys, with the default first (docs/configuration.md has the rest):
   transform   paper, imagenet, none, custom         decoder   pil, torchcodec
   protocol    steady (protocol.seconds), epochs (protocol.epochs), cutoff (protocol.batches)
   phase       train, eval (rect)                    sharding  auto, strided, contiguous, rank0
+  barrier     bsp, ssp, asp, pbsp, pssp (barrier.staleness, barrier.sample)
   cache=warm  shuffle=true  repeats=5  seed=0  timeout_s=300  out=FOLDER  data_dir=FOLDER
   experiment  a preset sweep: quick, paper_small, paper_remote, paper"""
 

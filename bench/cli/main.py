@@ -12,8 +12,11 @@ COMMANDS = {
     "run": "[-m] KEY=VALUE…   measure one configuration, or a sweep",
     "verify": "[-m] KEY=VALUE…   audit ids, labels and pixels over whole epochs",
     "prepare": "[-m] KEY=VALUE…   only build and upload the data",
+    "diagnose": "KEY=VALUE…        name the bottleneck",
+    "tune": "KEY=VALUE…        search for the fastest loader and settings",
     "report": "RESULTS…          figures and a page from result folders or CSVs",
     "compare": "OLD NEW           fail if NEW is really slower",
+    "scale": "RESULTS           project measured loaders to many ranks, under each barrier",
     "loaders": "[--json]          what each library supports, and whether it is here",
     "install": "NAME…             install optional libraries, or MinIO",
 }
@@ -33,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 0: all went well. 1: a trial went wrong, or nothing was measured. 2: a wrong call or input."""
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "help"):
-        print(_HELP.format(commands="\n".join(f"  loaderbench {name:8}{text}" for name, text in COMMANDS.items())))
+        print(_HELP.format(commands="\n".join(f"  loaderbench {name:9}{text}" for name, text in COMMANDS.items())))
         return 0
     if name == "--version":
         from importlib import metadata

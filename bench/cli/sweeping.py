@@ -1,9 +1,10 @@
-"""What `run`, `verify` and `prepare` do with their arguments."""
+"""What `run`, `verify` and `prepare` do with their arguments, in steps that `diagnose` and `tune` take too."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -11,12 +12,19 @@ from loaderbench.cli.keys import Arguments
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.config.rules import for_verifying
+from loaderbench.config.settings import Config, RunOptions
 from loaderbench.datasets.errors import UsageError
+from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import WENT_WRONG
 from loaderbench.results.folder import ResultFolder
-from loaderbench.sweep.destination import check_destination, open_destination
+from loaderbench.sweep.destination import open_destination
+from loaderbench.sweep.estimate import forecast
 from loaderbench.sweep.plan import Plan, in_rounds
+from loaderbench.sweep.records import Row
 from loaderbench.sweep.sweep import Sweep
+
+if TYPE_CHECKING:
+    from loaderbench.sweep.launcher import Launcher
 
 log = logging.getLogger(__name__)
 
@@ -28,32 +36,78 @@ def sweep(command: str, arguments: Arguments) -> int:
     if command == "verify":
         configs = for_verifying(configs)
     if arguments.show:
-        print(yaml.safe_dump_all((config.keys() for config in configs), sort_keys=False, allow_unicode=True), end="")
-        return 0
-    launcher = None
-    if arguments.hydra_overrides:
-        from loaderbench.sweep.launcher import Launcher
-
-        launcher = Launcher(groups, arguments.hydra_overrides)
-    check_destination(options.out)
+        return show(configs)
+    launcher = launcher_for(arguments.hydra_overrides, groups)
     with Sweep(options) as running:
         is_lead = running.sweeps.rank == 0
         if not is_lead:
             logging.getLogger("loaderbench").setLevel(logging.ERROR)
         if command == "prepare":
             return _prepare(running, running.plan(configs))
+        if command == "run":
+            log.info("%s", forecast(configs, options.repeats))
         if launcher is None:
             running.warm_up()
         trials = in_rounds(command, running.plan(configs), options.repeats)
         if not is_lead:
             running.run(trials, ResultFolder(Path()))
             return 0
-        folder = open_destination(options.out, arguments.command_line)
-        try:
-            statuses = {row["status"] for row in running.run(trials, folder, launcher)}
-        except (KeyboardInterrupt, OSError) as error:
-            return _stopped(folder, error)
-    _publish(folder)
+        with recording(options, arguments) as folder:
+            rows = running.run(trials, folder, launcher)
+    finish(folder)
+    return exit_status(rows)
+
+
+def show(configs: Sequence[Config]) -> int:
+    print(yaml.safe_dump_all((config.keys() for config in configs), sort_keys=False, allow_unicode=True), end="")
+    return 0
+
+
+def launcher_for(overrides: Sequence[str], groups: Groups) -> "Launcher | None":
+    if not overrides:
+        return None
+    require_one_process("A launcher")
+    from loaderbench.sweep.launcher import Launcher
+
+    return Launcher(groups, overrides)
+
+
+def require_one_process(what: str) -> None:
+    if (torchrun_size() or 1) > 1:
+        raise UsageError(f"{what} starts its own ranks: run it without torchrun.")
+
+
+@contextmanager
+def recording(options: RunOptions, arguments: Arguments) -> Iterator[ResultFolder]:
+    """The result folder. If the work in it is cut short, what was finished gets its CSVs."""
+    folder = open_destination(options.out, arguments.command_line)
+    try:
+        yield folder
+    except (KeyboardInterrupt, OSError) as error:
+        from loaderbench.results.tables import write_tables
+
+        with suppress(UsageError, OSError):  # no trial has ended yet, or the disk is full
+            write_tables([folder.path], folder.path)
+        cause = f"Stopped, since a file could not be used: {error}." if isinstance(error, OSError) else "Stopped."
+        log.warning("%s Finished trials are kept: the same command with out=%s goes on from here.", cause, folder.path)
+        raise SystemExit(1 if isinstance(error, OSError) else 130) from None
+
+
+def finish(folder: ResultFolder, answer: str | None = None) -> None:
+    """Print the answer, by default the ranking, and write the report."""
+    from loaderbench.report.publish import publish
+    from loaderbench.report.terminal import print_ranking
+    from loaderbench.results.load import load_results
+
+    if answer:
+        print(answer)
+    else:
+        print_ranking(load_results(folder.path))
+    print(f"\nReport: {publish([folder.path], folder.path)}")
+
+
+def exit_status(rows: Sequence[Row]) -> int:
+    statuses = {row["status"] for row in rows}
     return 0 if "ok" in statuses and not statuses & set(WENT_WRONG) else 1
 
 
@@ -63,22 +117,3 @@ def _prepare(running: Sweep, plans: Sequence[Plan]) -> int:
         log.warning("%s", message)
     print(f"Ready for {len(plans) - len(obstacles)} of {len(plans)} configurations, in {running.options.data_dir}")
     return int(len(obstacles) == len(plans) or any(outcome.status in WENT_WRONG for outcome in obstacles))
-
-
-def _publish(folder: ResultFolder) -> None:
-    from loaderbench.report.publish import publish
-    from loaderbench.report.terminal import print_ranking
-    from loaderbench.results.load import load_results
-
-    print_ranking(load_results(folder.path))
-    print(f"\nReport: {publish([folder.path], folder.path)}")
-
-
-def _stopped(folder: ResultFolder, error: BaseException) -> int:
-    from loaderbench.results.tables import write_tables
-
-    with suppress(UsageError, OSError):  # no trial has ended yet, or the disk is full
-        write_tables([folder.path], folder.path)
-    cause = f"Stopped, since a file could not be used: {error}." if isinstance(error, OSError) else "Stopped."
-    log.warning("%s Finished trials are kept: the same command with out=%s goes on from here.", cause, folder.path)
-    return 1 if isinstance(error, OSError) else 130

@@ -55,6 +55,10 @@ def config_from_keys(keys: Mapping[str, Any], groups: Groups) -> Config:
     return config
 
 
+def options_from_keys(keys: Mapping[str, Any], groups: Groups) -> RunOptions:
+    return _run_options([{key: [value] for key, value in keys.items()}], groups)
+
+
 def _chosen(grids: Sequence[Grid], group: str, groups: Groups) -> list[str]:
     return list(dict.fromkeys(str(name) for grid in grids for name in grid.get(group, [groups.defaults[group]])))
 

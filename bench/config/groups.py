@@ -18,7 +18,7 @@ from yaml import YAMLError
 from loaderbench.datasets.errors import UsageError, unknown
 from loaderbench.loaders.registry import adapter_names, find_adapter
 
-GROUPS = ("loader", "dataset", "model", "transform", "protocol", "storage", "network")
+GROUPS = ("loader", "dataset", "model", "transform", "protocol", "storage", "network", "barrier")
 REQUIRED = "???"
 _EVERY_LIBRARY = {"python": None, "adapter": None}
 
@@ -47,10 +47,15 @@ class Groups:
             if option not in self.options(group):
                 raise unknown(group, option, self.options(group))
             knobs = self.read(f"{group}/{option}")
+            knobs.pop("search", None)
             if group == "loader" and option != "custom":
                 knobs = {**find_adapter(option).knobs, **knobs, **_EVERY_LIBRARY}
             self._knobs[group, option] = knobs
         return self._knobs[group, option]
+
+    def search(self, loader: str) -> dict[str, list[Any]]:
+        """The values that `tune` tries for a loader's keys."""
+        return dict(self.read(f"loader/{loader}").get("search", {}))
 
     def read(self, name: str) -> dict[str, Any]:
         try:

@@ -25,6 +25,8 @@ def normalised(keys: dict[str, Any]) -> Config:
         keys["network"] = Choice("direct")
     if keys["phase"] == "eval":
         keys["shuffle"] = False
+    if keys["phase"] == "eval" or keys["ranks"] == 1:
+        keys["barrier"] = Choice("bsp")
     if keys["loader"].name == "custom":  # it brings its own data, decoder and transforms
         keys |= {"dataset": Choice("custom"), "transform": Choice("custom"), "decoder": "custom"}
     return Config(**keys)
@@ -42,6 +44,10 @@ def check(config: Config) -> None:
         raise UsageError(
             "rect=true resizes and pads the images itself, so it cannot follow a custom transform or loader."
         )
+    if config.model.knobs.get("stragglers", 0) > 1:
+        raise UsageError(
+            f"model.stragglers is a share of the ranks, from 0 to 1, not {config.model.knobs['stragglers']:g}."
+        )
     for choice in (config.loader, config.model, config.transform):
         for knob in ("factory", "adapter"):
             if reference := choice.knobs.get(knob):
@@ -56,5 +62,8 @@ def check(config: Config) -> None:
 
 def for_verifying(configs: Sequence[Config]) -> list[Config]:
     """`verify` reads two epochs with no model, so configurations that differ only in those are one."""
-    same = [replace(config, model=Choice("none"), protocol=Choice("epochs", {"epochs": 2})) for config in configs]
+    same = [
+        replace(config, model=Choice("none"), barrier=Choice("bsp"), protocol=Choice("epochs", {"epochs": 2}))
+        for config in configs
+    ]
     return list({config.id: config for config in same}.values())

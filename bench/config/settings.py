@@ -27,6 +27,7 @@ class Config:
     protocol: Choice
     storage: Choice
     network: Choice
+    barrier: Choice = field(default_factory=lambda: Choice("bsp"))
     workers: int
     batch_size: int
     gpus: int

@@ -23,6 +23,7 @@ _AT_LEAST = {
     "protocol.seconds": 0.01,
     "protocol.epochs": 1,
     "protocol.batches": 2,
+    "model.slowdown": 1,
     "loader.prefetch": 1,
     "loader.shard_size": 1,
 }

@@ -18,7 +18,8 @@ def build_consumer(model: Choice, spec: ModelSpec, cores: int) -> Consumer:
     if model.name == "none":
         return Consumer()
     if model.name == "emulated":
-        return Consumer(emulated(model.knobs["step_ms"]))
+        is_slow = spec.rank >= spec.world_size - round(model.knobs["stragglers"] * spec.world_size)
+        return Consumer(emulated(model.knobs["step_ms"] * (model.knobs["slowdown"] if is_slow else 1)))
     torch.manual_seed(spec.seed)
     torch.set_num_threads(cores if spec.device == "cpu" else 1)
     make = factory.load(model.knobs["factory"]) if model.name == "custom" else getattr(networks, model.name)

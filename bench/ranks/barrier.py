@@ -15,6 +15,7 @@ class Barrier:
     """
     A rank may begin its next step when each of its `peers` has completed `threshold` steps or more.
 
+    Waiting for a batch is part of a step, as under DDP: one is completed when the batch for the next has arrived.
     The peers are drawn once per step, when the rank has its batch, and kept while it waits: drawing again until the
     sample passes would let every rank through sooner or later. A peer that has finished or left blocks nobody.
     Nothing can deadlock, since the rank that is furthest behind passes whatever it draws.

@@ -16,6 +16,7 @@ class ProcessTeam(Team):
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size = rank, size
+        self.store = dist.PrefixStore("loaderbench", store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOREVER)
         self._group: Any = dist.new_group(

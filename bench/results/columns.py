@@ -59,6 +59,9 @@ SPEED: dict[str, type] = {
     "total_samples": int,  # delivered within total_s
     "total_wait_s": float,  # within total_s, after the first batch
     "total_step_s": float,  # within total_s
+    "barrier_wait_ms": float,  # on several ranks: the mean a step, apart from the wait for the loader
+    "step_spread": float,  # the steps between the first rank and the last, on average
+    "counter_reads_per_step": float,  # under a barrier other than bsp
 }
 COST: dict[str, type] = {
     "cpu_s": float,  # within total_s

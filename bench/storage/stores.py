@@ -55,7 +55,7 @@ class Stores:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_server()
+        self.stop_server()
 
     def place(self, config: Config, folder: Path) -> Location:
         """Where the folder's contents can be read. Call it before each trial: keys expire, and servers die."""
@@ -103,7 +103,7 @@ class Stores:
     def _own_access(self, store: Store) -> S3Access:
         if self._server and (death := self._server.death()):
             log.warning("The MinIO server died (%s): starting it again", death)
-            self._stop_server()
+            self.stop_server()
         self._server = self._server or Server(self.data_dir)
         if not any(known == store for known, _ in self._copies):
             open_bucket(store, self._server.access)
@@ -116,7 +116,7 @@ class Stores:
             self._credentials[store] = credentials
         return self._credentials[store].access()
 
-    def _stop_server(self) -> None:
+    def stop_server(self) -> None:
         if self._server:
             self._server.close()
         self._server = None

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Self
 
@@ -13,11 +13,24 @@ from loaderbench.sweep.estimate import duration
 from loaderbench.sweep.plan import Trial
 from loaderbench.sweep.records import Row
 
-_SHOWN = ("loader", "workers", "batch_size", "ranks", "dataset", "model", "filter", "storage", "network", "protocol")
+_SHOWN = (
+    "loader",
+    "workers",
+    "batch_size",
+    "ranks",
+    "dataset",
+    "model",
+    "filter",
+    "storage",
+    "network",
+    "protocol",
+    "barrier",
+)
 
 
 class Display:
-    def __init__(self, trials: Sequence[Trial]) -> None:
+    def __init__(self, trials: Sequence[Trial], name: Callable[[Trial], str] | None = None) -> None:
+        self.name = name or self._name
         self.total, self.done = len(trials), 0
         self.left = Counter(id(trial.plan) for trial in trials if not trial.plan.refusal)
         self.took: dict[int, float] = {}
@@ -46,7 +59,7 @@ class Display:
     def begin(self, trial: Trial) -> None:
         self.began = time.monotonic()
         self.bar.update(
-            self.task, completed=self.done, description=f"{self._time_left()} {self._name(trial)}", refresh=True
+            self.task, completed=self.done, description=f"{self._time_left()} {self.name(trial)}", refresh=True
         )
 
     def end(self, trial: Trial, row: Row) -> None:
@@ -56,7 +69,7 @@ class Display:
             self.took[id(trial.plan)] = time.monotonic() - self.began
         if not console.is_terminal:
             result = f"{row['samples_per_s']:,.0f} samples/s" if "samples_per_s" in row else row["status"]
-            console.print(f"[{self.done}/{self.total}] {self._name(trial)}: {result} {self._time_left()}".rstrip())
+            console.print(f"[{self.done}/{self.total}] {self.name(trial)}: {result} {self._time_left()}".rstrip())
 
     def _name(self, trial: Trial) -> str:
         keys = trial.plan.config.keys()

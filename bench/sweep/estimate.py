@@ -1,7 +1,76 @@
-"""What a sweep will take, said before anything is downloaded or run."""
+"""What a sweep will take, said before anything is downloaded or run. The progress bar soon knows better."""
+
+from collections.abc import Sequence
+
+from loaderbench.config.settings import Config
+from loaderbench.datasets import catalog
+from loaderbench.datasets.cache import digest
+from loaderbench.datasets.sources.source import Forecast
+from loaderbench.loaders.adapter import PLAIN_FILES
+from loaderbench.results.machine import usable_cores
+from loaderbench.storage.settings import read_shape
+from loaderbench.sweep.support import adapter_of
+
+# Rough costs on one core of a modest server.
+_TRIAL_S = 1.0
+_SAMPLE_S, _BYTE_S = 2.5e-4, 4e-8
+_RESNET_SAMPLE_S, _RESNET_PIXEL_S, _DETECTOR_SAMPLE_S = 0.02, 4e-6, 1.0
+_GPU_STEP_S = 0.05
+_STEADY_STEPS = 14
+_FILTERED_SHARE = 0.15
+
+
+def forecast(configs: Sequence[Config], repeats: int) -> str:
+    trials = f"{len(configs) * repeats:,} trial{'s' * (len(configs) * repeats > 1)}"
+    sizes = [_size(config) for config in configs]
+    known = [(config, size) for config, size in zip(configs, sizes, strict=True) if size]
+    if len(known) < len(configs):
+        return f"{trials}."
+    copies = {}
+    for config, size in known:
+        data = digest(config.dataset.name, config.dataset.knobs, config.split)
+        for format in (PLAIN_FILES, adapter_of(config).format):
+            copies[data, format, "local"] = size.nbytes
+        copies[data, format, config.storage.name] = size.nbytes
+        copies[data, "download", "local"] = size.download
+    seconds = repeats * sum(_seconds(config, size) for config, size in known)
+    return f"{trials}: roughly {duration(seconds)}, once {_volume(sum(copies.values()))} of data is prepared."
 
 
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _volume(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{max(1, nbytes / 1e6):.0f} MB"
+
+
+def _size(config: Config) -> Forecast | None:
+    if config.loader.name == "custom" or config.model.name == "custom":
+        return None
+    return catalog.forecast(config.dataset.name, config.dataset.knobs, config.split)
+
+
+def _seconds(config: Config, size: Forecast) -> float:
+    image_bytes, workers = size.nbytes / size.count, max(config.workers, 1)
+    sample_s = (_SAMPLE_S + _BYTE_S * image_bytes) * config.ranks / min(workers * config.ranks, usable_cores())
+    if shape := read_shape(config.network):
+        trips = adapter_of(config).format == PLAIN_FILES
+        sample_s += trips * shape.rtt_ms / 1000 / workers + (8e-6 * image_bytes / shape.mbps if shape.mbps else 0)
+    step_s = max(sample_s * config.batch_size, _step_seconds(config, size.side))
+    knobs = config.protocol.knobs
+    if config.protocol.name == "steady":
+        return _TRIAL_S + 1.4 * float(knobs["seconds"]) + _STEADY_STEPS * step_s
+    batches = size.count * (1 if config.filter == "none" else _FILTERED_SHARE) / config.batch_size / config.ranks
+    return _TRIAL_S + step_s * float(knobs.get("batches") or knobs["epochs"] * batches)
+
+
+def _step_seconds(config: Config, side: int) -> float:
+    if config.model.name in ("none", "emulated"):
+        return float(config.model.knobs.get("step_ms", 0)) / 1000
+    if config.gpus:
+        return _GPU_STEP_S
+    sample_s = _RESNET_SAMPLE_S + _RESNET_PIXEL_S * side**2 if config.model.name == "resnet18" else _DETECTOR_SAMPLE_S
+    return sample_s * config.batch_size * config.ranks / usable_cores()

@@ -64,7 +64,7 @@ class Formats:
         require_space(folder, plan.samples.nbytes, f"Writing {what}", "lower dataset.samples")
         log.info("Writing %s", what)
         request = Request(
-            task="convert",
+            task="loaderbench.trial.convert:run",
             job=pickle.dumps(ConversionJob(plan.config, plan.samples.folder, folder)),
             ranks=Ranks(),
             environment=contained(adapter_of(plan.config).package, None),

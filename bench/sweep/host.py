@@ -23,6 +23,9 @@ class Host:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop_servers()
+
+    def stop_servers(self) -> None:
         for server in self._servers.values():
             server.close()
 

@@ -47,6 +47,7 @@ class Trial:
     plan: Plan
     repeat: int
     id: str
+    task: str
 
 
 def plan_all(configs: Sequence[Config], data_dir: Path) -> list[Plan]:
@@ -72,12 +73,12 @@ def plan_all(configs: Sequence[Config], data_dir: Path) -> list[Plan]:
 
 def in_rounds(command: str, plans: Sequence[Plan], repeats: int) -> list[Trial]:
     """Each configuration once a round, in seeded random order, so that the machine's drift favours none."""
-    identified = [(plan, _identity(plan)) for plan in plans]
-    trials = []
-    for repeat in range(repeats):
-        order = random.Random(f"{plans[0].config.seed}/{repeat}").sample(identified, len(plans))
-        trials += [Trial(command, plan, repeat, digest(command, repeat, identity)) for plan, identity in order]
-    return trials
+    rounds = (random.Random(f"{plans[0].config.seed}/{repeat}").sample(plans, len(plans)) for repeat in range(repeats))
+    return [trial_of(command, plan, repeat) for repeat, order in enumerate(rounds) for plan in order]
+
+
+def trial_of(command: str, plan: Plan, repeat: int) -> Trial:
+    return Trial(command, plan, repeat, digest(command, repeat, _identity(plan)), f"loaderbench.trial.{command}:run")
 
 
 def _identity(plan: Plan) -> list[object]:

@@ -33,7 +33,6 @@ def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime
         "warnings": scrub(WARNING_SEPARATOR.join(outcome.warnings)),
         **keys,
         "filter": config.filter if isinstance(config.filter, str) else json.dumps(config.filter, ensure_ascii=False),
-        "barrier": keys.get("barrier", "bsp"),
         "device": "cuda" if config.gpus else "cpu",
         "epoch_samples": plan.samples and plan.samples.per_epoch,
         **outcome.cells,

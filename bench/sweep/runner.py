@@ -54,14 +54,16 @@ class Runner:
                 (copy, location), samples = staged, plan.samples
                 try:
                     link = stack.enter_context(self.stores.link(plan.config, copy.folder, location))
-                    data = Data(samples.folder, samples.image_size, samples.classes, link.location, copy.files)
+                    data = Data(
+                        samples.folder, samples.image_size, samples.classes, link.location, copy.files, copy.nbytes
+                    )
                 except StorageError as error:
                     refusal = Outcome("failed", str(error))
             if refusal := next(filter(None, self.sweeps.all_gather(refusal)), None):
                 return refusal
             outcome = self._in_fork_server(trial, data)
-            if link and isinstance(staged, tuple):
-                outcome.cells["stored_mb"] = staged[0].nbytes / 1e6
+            if link and data:
+                outcome.cells["stored_mb"] = data.nbytes / 1e6
                 self._add_link(outcome, link, plan)
         return self._with_other_hosts(outcome)
 
@@ -72,7 +74,7 @@ class Runner:
         if self.sweeps.size > 1:
             ranks = Ranks(config.ranks, (self.sweeps.rank,), self.sweeps.agree(uuid.uuid4().hex))
         request = Request(
-            task=trial.command,
+            task=trial.task,
             job=pickle.dumps(TrialJob(config, data, plan.method, config.seed + trial.repeat)),
             ranks=ranks,
             environment=contained(adapter_of(config).package, data.location.s3) if data else {},

@@ -17,6 +17,12 @@ def adapter_of(config: Config) -> Adapter:
 
 def require(config: Config, task: str | None) -> None:
     """Raise `Unsupported` for the first thing that is asked for and cannot be done."""
+    if config.barrier.name != "bsp" and config.model.name not in ("none", "emulated"):
+        raise Unsupported(
+            "A real model's all-reduce is itself BSP: a looser barrier needs model=emulated or model=none."
+        )
+    if config.barrier.name != "bsp" and config.protocol.name == "cutoff":
+        raise Unsupported("protocol=cutoff counts steps that all ranks share, so it needs barrier=bsp.")
     is_remote, is_filtered = config.storage.name != "local", config.filter != "none"
     if config.loader.name == "custom":
         subject = "A custom loader brings its own data, so loaderbench"

@@ -14,6 +14,7 @@ from loaderbench.ranks.hosts import join_sweeps
 from loaderbench.results.folder import ResultFolder
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
+from loaderbench.sweep.destination import check_destination
 from loaderbench.sweep.display import Display
 from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, Trial, plan_all
@@ -31,10 +32,11 @@ class Sweep:
     """Holds the fork servers and the stores, and ends them with the block."""
 
     def __init__(self, options: RunOptions) -> None:
+        check_destination(options.out)
         self.options, self.sweeps = options, join_sweeps()
         self._stack = ExitStack()
         self._host = self._stack.enter_context(Host())
-        self._runner = Runner(self._host, self._stack.enter_context(Stores(options.data_dir)), options, self.sweeps)
+        self.runner = Runner(self._host, self._stack.enter_context(Stores(options.data_dir)), options, self.sweeps)
 
     def __enter__(self) -> Self:
         return self
@@ -51,10 +53,10 @@ class Sweep:
 
     def stage(self, plans: Sequence[Plan]) -> list[Outcome]:
         """Convert and upload for all before any is timed. Returns what stood in the way."""
-        return [staged for plan in plans if isinstance(staged := self._runner.stage(plan), Outcome)]
+        return [staged for plan in plans if isinstance(staged := self.runner.stage(plan), Outcome)]
 
     def run(self, trials: Sequence[Trial], folder: ResultFolder, launcher: "Launcher | None" = None) -> list[Row]:
-        """The rows of these trials, with those that were `ok` already. Under torchrun only rank 0 has any."""
+        """These trials' rows, in order, with those that were `ok` already. Under torchrun only rank 0 has any."""
         is_lead = self.sweeps.rank == 0
         if len({tuple(ids) for ids in self.sweeps.all_gather([trial.id for trial in trials])}) > 1:
             raise UsageError("The hosts plan different trials: they need the same command, data and library versions.")
@@ -67,15 +69,17 @@ class Sweep:
         self.stage(list({id(trial.plan): trial.plan for trial in pending}.values()))
         if earlier is None:
             for trial in pending:
-                self._runner.run(trial)
+                self.runner.run(trial)
         elif launcher and pending:
-            self._stack.close()  # each job has servers of its own
+            self._host.stop_servers()  # each job has servers of its own
+            self.runner.stores.stop_server()
             rows += launcher.launch(pending, folder, self.options)
             for trial in pending:
                 earlier.forget_attempts(trial)
         else:
             rows += self._run_here(pending, earlier)
-        return rows
+        by_id = {row["trial_id"]: row for row in rows}
+        return [by_id[trial.id] for trial in trials if is_lead]
 
     def _run_here(self, trials: Sequence[Trial], earlier: Earlier) -> list[Row]:
         rows = []
@@ -83,7 +87,7 @@ class Sweep:
             for trial in trials:
                 display.begin(trial)
                 started = datetime.now()
-                rows.append(records.save(earlier.folder, trial, self._runner.run(trial), started))
+                rows.append(records.save(earlier.folder, trial, self.runner.run(trial), started))
                 earlier.forget_attempts(trial)
                 display.end(trial, rows[-1])
         return rows

@@ -32,16 +32,21 @@ class Measurement:
 
 
 class Account:
-    """Only rank 0's clock bounds the windows. The ranks meet at their ends, so the hosts' clocks need not agree."""
+    """Rank 0's clock bounds the windows, and the hosts' clocks need not agree.
 
-    def __init__(self, ranks: Sequence[Sequence[Epoch]], timing: Timing) -> None:
-        self.ranks, self.timing = ranks, timing
+    Ranks `in_step` share their steps' numbers. Others are matched by the time since they met at the epoch's start.
+    """
+
+    def __init__(self, ranks: Sequence[Sequence[Epoch]], timing: Timing, in_step: bool = True) -> None:
+        self.ranks, self.timing, self.in_step = ranks, timing, in_step
         self.tables = [[epoch.table() for epoch in epochs] for epochs in ranks]
         self.spans = [self._span(window) for window in timing.windows]
         self.seconds = sum(end - start for start, end in self.spans)
+        # Per rank: the counted steps of each epoch that has a window.
+        self.slices = [{w.epoch: self._slice(rank, w) for w in timing.windows} for rank in range(len(ranks))]
         self.counted = [
-            np.concatenate([tables[window.epoch][window.first : window.stop] for window in timing.windows])
-            for tables in self.tables
+            np.concatenate([tables[epoch][steps] for epoch, steps in slices.items()])
+            for tables, slices in zip(self.tables, self.slices, strict=True)
         ]
 
     def measurement(self) -> Measurement:
@@ -71,6 +76,20 @@ class Account:
             "total_step_s": float((steps["done"] - steps["began"]).sum()),
         }
 
+    def barrier_figures(self) -> dict[str, float]:
+        steps, spreads = np.concatenate(self.counted), []
+        for window, (start, end) in zip(self.timing.windows, self.spans, strict=True):
+            instants = np.linspace(start, end, 1000) - self.ranks[0][window.epoch].started
+            progress = [
+                self._since_start(rank, window.epoch, "arrived").searchsorted(instants)
+                for rank in range(len(self.ranks))
+            ]
+            spreads.append(np.ptp(progress, axis=0).mean() * (end - start))
+        return {
+            "barrier_wait_ms": float((steps["began"] - steps["arrived"]).mean()) * 1000,
+            "step_spread": float(sum(spreads)) / self.seconds,
+        }
+
     def by_rank(self) -> dict[str, float]:
         return {str(rank): float(steps["samples"].sum()) / self.seconds for rank, steps in enumerate(self.counted)}
 
@@ -79,29 +98,24 @@ class Account:
         return {name: int(count) / self.seconds for name, count in zip(names, counts, strict=True) if count}
 
     def counted_ids(self) -> NDArray[Any]:
-        windows = self.timing.windows
+        ranks = zip(self.ranks, self.slices, strict=True)
         return joined_ids(
-            ids for epochs in self.ranks for w in windows for ids in epochs[w.epoch].ids[w.first : w.stop]
+            ids for epochs, slices in ranks for n, steps in slices.items() for ids in epochs[n].ids[steps]
         )
 
     def trace(self) -> dict[str, NDArray[Any]]:
         """Every step, as `ResultFolder` describes it."""
-        parts: dict[str, list[NDArray[Any]]] = {}
+        parts = []
         for rank, tables in enumerate(self.tables):
             for epoch, steps in enumerate(tables):
                 in_window = np.zeros(len(steps), np.bool_)
-                for window in self.timing.windows:
-                    in_window[window.first : window.stop] |= window.epoch == epoch
-                origin = self.ranks[rank][0].started
-                columns = {name: steps[name] - origin for name in ("asked", "arrived", "began", "done")} | {
-                    "rank": np.full(len(steps), rank, np.int32),
-                    "epoch": np.full(len(steps), epoch, np.int32),
-                    "samples": steps["samples"].astype(np.int32),
-                    "in_window": in_window,
+                in_window[self.slices[rank].get(epoch, slice(0))] = True
+                part = {
+                    name: steps[name] - self.ranks[rank][0].started for name in ("asked", "arrived", "began", "done")
                 }
-                for name, column in columns.items():
-                    parts.setdefault(name, []).append(column)
-        return {name: np.concatenate(columns) for name, columns in parts.items()}
+                part["rank"], part["epoch"] = (np.full(len(steps), value, np.int32) for value in (rank, epoch))
+                parts.append(part | {"samples": steps["samples"].astype(np.int32), "in_window": in_window})
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _span(self, window: Window) -> tuple[float, float]:
         if window.stop is None:
@@ -111,10 +125,19 @@ class Account:
         done = self.tables[0][window.epoch]["done"]
         return float(done[window.first - 1]), float(done[window.stop - 1])
 
+    def _slice(self, rank: int, window: Window) -> slice:
+        if self.in_step or window.stop is None:
+            return slice(window.first, window.stop)
+        ends = self._since_start(0, window.epoch, "done")[[window.first - 1, window.stop - 1]]
+        return slice(*self._since_start(rank, window.epoch, "done").searchsorted(ends, "right").tolist())
+
+    def _since_start(self, rank: int, epoch: int, moment: str) -> NDArray[np.float64]:
+        return np.asarray(self.tables[rank][epoch][moment] - self.ranks[rank][epoch].started)
+
     def _first_batch_s(self) -> float:
         """Until the last rank had one."""
-        firsts = zip(self.ranks, self.tables, strict=True)
-        return max(float(tables[0]["arrived"][0]) - epochs[0].started for epochs, tables in firsts if len(tables[0]))
+        firsts = (self._since_start(rank, 0, "arrived")[:1] for rank in range(len(self.ranks)))
+        return float(np.concatenate(list(firsts)).max())
 
     def _total_s(self) -> float:
         passes = zip(self.ranks[0], self.tables[0], strict=True)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from loaderbench.ranks.gate import Gate
 from loaderbench.ranks.team import Team
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.epoch import Epoch
@@ -21,15 +22,19 @@ class Loop:
         team: Team,
         *,
         lockstep: bool = True,
+        gate: Gate | None = None,
         settle: Callable[[], object] = lambda: None,
         wrap_up: Callable[[], object] = lambda: None,
         pulse: Any = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`settle` waits for the device; `wrap_up` is timed with each epoch's end; a watchdog reads `pulse[0]`."""
+        """Ranks meet before each step, unless they run freely or pass a `gate` instead. `settle` waits for the device,
+        `wrap_up` is timed with each epoch's end, and a watchdog reads `pulse[0]`.
+        """
         self.loader, self.step, self.reader, self.team, self.clock = loader, step, reader, team, clock
         self.settle, self.wrap_up = settle, wrap_up
-        self.lockstep = lockstep and team.size > 1
+        self.gate, self.lockstep = gate, lockstep and team.size > 1 and not gate
+        self._meet = gate.meet if gate else team.meet if self.lockstep else None
         self.pulse = [0.0] if pulse is None else pulse
         self.epochs: list[Epoch] = []
         self._batches: Iterator[Any] = iter(())
@@ -37,8 +42,7 @@ class Loop:
     def run(self, steps: float = 1, seconds: float = 0.0) -> bool:
         """Step until both minimums are met. False means that the epoch ended first."""
         epoch, batches, reader, step = self.epochs[-1], self._batches, self.reader, self.step
-        clock, pulse, note, keep = self.clock, self.pulse, epoch.steps.extend, epoch.ids.append
-        meet = self.team.meet if self.lockstep else None
+        meet, clock, pulse, note, keep = self._meet, self.clock, self.pulse, epoch.steps.extend, epoch.ids.append
         done = clock()
         deadline, more = done + seconds, True
         while more:
@@ -66,6 +70,8 @@ class Loop:
         return True
 
     def start_epoch(self) -> Epoch:
+        if self.gate:
+            self.gate.restart()
         self.team.barrier()
         epoch = Epoch(started=self.clock())
         self.epochs.append(epoch)

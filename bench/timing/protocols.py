@@ -47,22 +47,23 @@ def steady(loop: Loop, seconds: float, warmup_s: float | None, queue: Queue, onc
     """A window of about `seconds` after warm-up, over as many epochs as that takes, or `once` within the first."""
     windows: list[Window] = []
     margin_s, remaining, deadline = seconds / 10, seconds, math.inf
+    warmup_s = seconds / 6 if warmup_s is None else warmup_s
+    take_steps = _steps_apart if loop.gate else _steps_together
     while True:
         epoch = loop.start_epoch()
-        going = _first_steps(loop, queue)
-        going = going and loop.run(queue.warm_up_steps - FIRST_STEPS, seconds / 6 if warmup_s is None else warmup_s)
-        warm_up = len(epoch)
-        going = going and loop.run(queue.window_steps, remaining + 2 * margin_s)
+        warm_up, stop, going = take_steps(loop, queue, warmup_s, remaining + 2 * margin_s)
         _require_steps(loop)
-        steps = epoch.table()
+        steps = epoch.table()[:stop]
         found = steady_steps(steps["done"], steps["samples"], warm_up, not going, queue, margin_s)
         if found := loop.team.agree(found):
             windows.append(Window(len(loop.epochs) - 1, *found))
-            remaining -= steps["done"][found[1] - 1] - steps["done"][found[0] - 1]
+            remaining -= loop.team.agree(
+                0 if loop.team.rank else steps["done"][found[1] - 1] - steps["done"][found[0] - 1]
+            )
             deadline = min(deadline, loop.clock() + _PATIENCE * seconds)
         elif not windows and (once or len(loop.epochs) > 1):
             return _without_window(loop, seconds, once)
-        if going or once or loop.team.agree(remaining <= 0 or loop.clock() > deadline):
+        if windows and (going or once or remaining <= 0 or loop.team.agree(loop.clock() > deadline)):
             return Timing("steady", windows)
 
 
@@ -84,6 +85,32 @@ def too_few_batches(batches: int, needed: int) -> str:
         f"An epoch has {batches} batches and a steady window needs {needed}, so whole epochs were timed, "
         "each with its start-up: use more samples or smaller batches."
     )
+
+
+def _steps_together(loop: Loop, queue: Queue, warmup_s: float, seconds: float) -> tuple[int, int, bool]:
+    """Warm up, then step for `seconds`. Returns the steps taken by each point, and whether the epoch has more."""
+    going = _first_steps(loop, queue) and loop.run(queue.warm_up_steps - FIRST_STEPS, warmup_s)
+    warm_up = len(loop.epochs[-1])
+    going = going and loop.run(queue.window_steps, seconds)
+    return warm_up, len(loop.epochs[-1]), going
+
+
+def _steps_apart(loop: Loop, queue: Queue, warmup_s: float, seconds: float) -> tuple[int, int, bool]:
+    """The same for ranks that keep their own pace: from when the last is warm to when the first stops."""
+    gate, epoch = loop.gate, loop.epochs[-1]
+    assert gate is not None
+    going = loop.run(queue.warm_up_steps + 2 * gate.barrier.staleness, warmup_s)  # the lead must build up too
+    while going and not gate.all_are_warm():
+        going = loop.run()
+    warm_up = len(epoch)
+    going = going and loop.run(queue.window_steps, seconds)
+    if going:
+        gate.meet(False, False)
+        loop.team.barrier()  # where the ranks whose epoch ended are waiting
+    done = epoch.table()["done"] - epoch.started
+    ends = loop.team.all_gather((done[-1] if len(done) else 0.0, going))
+    first_stop = min(end for end, _ in ends)
+    return warm_up, int(done.searchsorted(first_stop, "right")), all(going for _, going in ends)
 
 
 def _first_steps(loop: Loop, queue: Queue) -> bool:
@@ -113,16 +140,16 @@ def _without_window(loop: Loop, seconds: float, once: bool) -> Timing:
     warning = f"An epoch of {len(epoch)} steps has no room for a steady window, so whole epochs were timed."
     if not once:
         return Timing("epochs", epochs(loop, 1, seconds).windows, (warning,))
-    if loop.step and any(loop.team.all_gather(epoch.spare > epoch.dropped)):
+    if any(loop.team.all_gather(epoch.ended is None or bool(loop.step and epoch.spare > epoch.dropped))):
         raise UsageError("The loader's only epoch has no room for a steady window: time it with protocol=epochs.")
     return Timing("epochs", [Window(0)], (warning,))
 
 
 def _require_steps(loop: Loop) -> None:
     steps = len(loop.epochs[-1])
-    if steps if loop.lockstep else any(loop.team.all_gather(steps)):
+    if steps if loop.lockstep else (all if loop.gate else any)(loop.team.all_gather(steps)):
         return
-    if loop.lockstep:
+    if loop.lockstep or loop.gate:
         raise Unsupported(f"One of the {loop.team.size} ranks got no samples, so none could step: use fewer ranks.")
     again = f" in epoch {len(loop.epochs)}: it must be iterable more than once" if len(loop.epochs) > 1 else ""
     raise UsageError(f"The loader delivered no batch{again}.")

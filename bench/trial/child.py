@@ -1,7 +1,6 @@
 """The life of a forked rank: set up, run the task, leave an outcome, and exit."""
 
 import faulthandler
-import importlib
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from loaderbench.datasets import factory
 from loaderbench.datasets.errors import Unavailable
 from loaderbench.ranks.process_team import ProcessTeam
 from loaderbench.ranks.team import Team
@@ -41,7 +41,9 @@ def main(request: Request, rank: int, scratch: Path, pulse: Any, port: int) -> N
             device = _device(local_rank) if isinstance(job, TrialJob) and job.config.gpus else torch.device("cpu")
             team = _join(request.ranks, rank, scratch, device)
             seat = Seat(team, device, local_ranks, len(request.ranks.here), scratch, pulse, cleanup)
-            outcome: Outcome = importlib.import_module(f"loaderbench.trial.{request.task}").run(job, seat)
+            outcome: Outcome = factory.load(
+                request.task if ":" in request.task else f"loaderbench.trial.{request.task}:run"
+            )(job, seat)
         except BaseException as error:
             traceback.print_exc()
             outcome = causes.of_error(error, f"Rank {rank}: " if request.ranks.size > 1 else "")

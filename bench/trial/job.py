@@ -23,6 +23,7 @@ class Data:
     classes: tuple[int, ...] | None
     location: Location
     files: tuple[str, ...]
+    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Ranks:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    task: str  # the module of `loaderbench.trial` whose `run(job, seat)` is called
+    task: str  # names the function of `(job, seat)` to call, as a factory is named
     job: bytes  # pickled, so that the server never opens it
     ranks: Ranks
     environment: Mapping[str, str]

@@ -11,6 +11,10 @@ from loaderbench.audit.ids import IdAudit
 from loaderbench.audit.layout import LayoutWatch
 from loaderbench.models.build import build_consumer
 from loaderbench.models.consumer import on_device
+from loaderbench.ranks.barrier import Barrier
+from loaderbench.ranks.gate import Gate
+from loaderbench.ranks.process_team import ProcessTeam
+from loaderbench.ranks.team import Team
 from loaderbench.results.machine import usable_cores
 from loaderbench.timing.account import Account
 from loaderbench.timing.batches import BatchReader, joined_ids
@@ -19,7 +23,7 @@ from loaderbench.timing.epoch import Epoch
 from loaderbench.timing.loop import Loop
 from loaderbench.trial.job import Outcome, TrialJob
 from loaderbench.trial.seat import Seat
-from loaderbench.trial.subject import Library, subject_of
+from loaderbench.trial.subject import Library, Subject, subject_of
 from loaderbench.trial.tree import Census, census, cpu_seconds, own_tree
 
 
@@ -30,15 +34,20 @@ class _RankReport:
     cpu_s: float
     census: Census
     layout: LayoutWatch | None
+    counter_reads: int
 
 
 def run(job: TrialJob, seat: Seat) -> Outcome:
+    return measure_subject(subject_of(job, seat), job, seat)
+
+
+def measure_subject(subject: Subject, job: TrialJob, seat: Seat) -> Outcome:
     config, team = job.config, seat.team
-    subject = subject_of(job, seat)
     consumer = build_consumer(config.model, subject.model_spec(), max(1, usable_cores() // seat.local_ranks))
     step = on_device(consumer.step, seat.device)
     timer = DeviceTimer(step, torch.cuda) if step and seat.device.type == "cuda" else None
     layout = LayoutWatch(subject.spec.work, config.batch_size) if isinstance(subject, Library) else None
+    gate = _gate(job, team)
 
     team.barrier()
     cpu_before, opened = cpu_seconds(own_tree()), time.monotonic()
@@ -50,6 +59,7 @@ def run(job: TrialJob, seat: Seat) -> Outcome:
         BatchReader(config.batch_size, watch=layout),
         team,
         lockstep=config.phase == "train",
+        gate=gate,
         settle=timer.wait if timer else lambda: None,
         wrap_up=lambda: consumer.wrap_up(team),
         pulse=seat.pulse,
@@ -62,7 +72,9 @@ def run(job: TrialJob, seat: Seat) -> Outcome:
 
     for epoch in loop.epochs:
         epoch.bring_ids_to_host()
-    reports = team.all_gather(_RankReport(loop.epochs, init_s, cpu_s, _census(tree, seat), layout))
+    reports = team.all_gather(
+        _RankReport(loop.epochs, init_s, cpu_s, _census(tree, seat), layout, gate.reads if gate else 0)
+    )
     if team.rank:
         return Outcome()
     ranks = [report.epochs for report in reports]
@@ -70,13 +82,25 @@ def run(job: TrialJob, seat: Seat) -> Outcome:
     audit.problems += [report.layout.problem for report in reports if report.layout and report.layout.problem][:1]
     if audit.problems:
         return Outcome("invalid", " ".join(audit.problems), subject.cells | audit.cells())
-    account = Account(ranks, timing)
+    account = Account(ranks, timing, in_step=gate is None)
     outcome = _outcome(account, reports, audit)
     outcome.cells |= subject.cells | consumer.cells
+    if team.size > 1 and config.phase == "train" and not timer:  # a device's own waits are in its step
+        outcome.cells |= account.barrier_figures()
+    if gate:
+        steps = sum(len(epoch) for epochs in ranks for epoch in epochs)
+        outcome.cells["counter_reads_per_step"] = sum(report.counter_reads for report in reports) / steps
     outcome.predictions = consumer.predictions
     if isinstance(subject, Library):
         _add_data_figures(outcome, account, subject, reports)
     return outcome
+
+
+def _gate(job: TrialJob, team: Team) -> Gate | None:
+    barrier = job.config.barrier
+    if barrier.name == "bsp" or not isinstance(team, ProcessTeam):
+        return None
+    return Gate(Barrier.named(barrier.name, **barrier.knobs), team.store, team.rank, team.size, job.seed)
 
 
 def _census(tree: list[psutil.Process], seat: Seat) -> Census:

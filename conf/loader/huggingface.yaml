@@ -8,3 +8,5 @@ epoch_end_sleep_s: 0.0  # the library's own default sleeps 5 s after each shuffl
 prefetch: 2  # batches per worker
 persistent_workers: true
 spawn_workers: false  # s3fs advises it against hangs after a fork, but then each worker imports torch anew
+search:  # what `tune` tries
+  loader.prefetch: [1, 2, 4, 8]

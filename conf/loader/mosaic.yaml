@@ -4,3 +4,5 @@ shuffle_buffer: 4000000  # its shuffle_block_size, in samples: it holds none, bu
 predownload: 8  # batches per worker whose shards are fetched ahead
 prefetch: 2  # batches per worker
 persistent_workers: true
+search:  # what `tune` tries
+  loader.prefetch: [1, 2, 4, 8]

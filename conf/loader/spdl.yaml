@@ -1,2 +1,4 @@
 prefetch: 3  # batches in the sink
 downloads: 16  # requests under way at once, in threads beside the workers; remote storage only, and 1 with workers=0
+search:  # what `tune` tries
+  loader.prefetch: [1, 2, 3, 6, 12]

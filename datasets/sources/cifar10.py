@@ -14,7 +14,7 @@ from loaderbench.datasets.sources import files, images, tars
 from loaderbench.datasets.sources.download import Download, fetch
 from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.datasets.sources.sampling import fair_order, shuffled
-from loaderbench.datasets.sources.source import Contents, Recipe, Source
+from loaderbench.datasets.sources.source import Contents, Forecast, Recipe, Source
 
 ARCHIVE = Download(
     "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
@@ -26,6 +26,7 @@ BATCHES = [f"data_batch_{number}.bin" for number in range(1, 6)]
 SPLITS = ("train", "val")
 SIDE = 32
 ROW_BYTES = 1 + 3 * SIDE * SIDE  # a label, then the planes of red, green and blue
+JPEG_BYTES = 1300
 BATCH_BYTES = 10_000 * ROW_BYTES
 EXPECTED = "expected the binary version of CIFAR-10: cifar-10-binary.tar.gz, or the folder that it unpacks to"
 
@@ -41,6 +42,10 @@ class Cifar10(Source):
         super().__post_init__()
         if self.path:
             files.require(self.path, EXPECTED)
+
+    def forecast(self, split: str) -> Forecast:
+        count = self.samples or (45_000 if split == "train" else 5_000)
+        return Forecast(count, count * JPEG_BYTES, self.image_size or SIDE, 0 if self.path else ARCHIVE.nbytes)
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
         if split not in SPLITS:

@@ -11,13 +11,14 @@ from loaderbench.datasets.sources.coco_index import Index, indexed
 from loaderbench.datasets.sources.download import Download, fetch
 from loaderbench.datasets.sources.originals import Original, Originals, listed
 from loaderbench.datasets.sources.sampling import fair_order
-from loaderbench.datasets.sources.source import Contents, Recipe
+from loaderbench.datasets.sources.source import Contents, Forecast, Recipe
 
 ANNOTATIONS = Download(
     "http://images.cocodataset.org/annotations/annotations_trainval2017.zip",
     252_907_541,
     "113a836d90195ee1f884e704da6304dfaaecff1f023f49b6ca93c4aaae470268",
 )
+COUNTS = {"train2017": 118_287, "val2017": 5_000}
 IMAGES = {
     "train2017": Download(
         "http://images.cocodataset.org/zips/train2017.zip",
@@ -44,6 +45,14 @@ class Coco(Originals):
         super().__post_init__()
         if self.path:
             files.require(self.path, coco_layout.EXPECTED)
+
+    def forecast(self, split: str) -> Forecast | None:
+        if self.path:
+            return None
+        name = files.choose_split(split, IMAGES)
+        count, archive = self.samples or COUNTS[name], IMAGES[name].nbytes
+        nbytes = archive * count // COUNTS[name]
+        return Forecast(count, nbytes, self.image_size or self.default_side, archive + ANNOTATIONS.nbytes)
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
         if self.path:

@@ -11,7 +11,7 @@ from loaderbench.datasets.errors import unknown
 from loaderbench.datasets.record import Record
 from loaderbench.datasets.sources.images import encode
 from loaderbench.datasets.sources.parallel import parallel_map
-from loaderbench.datasets.sources.source import Contents, Recipe, Source
+from loaderbench.datasets.sources.source import Contents, Forecast, Recipe, Source
 
 CLASSES = [str(label) for label in range(20)]
 COUNTS = {"train": 45_000, "val": 5_000}
@@ -26,13 +26,16 @@ class Random(Source):
 
     seed: int = 0
 
-    def recipe(self, split: str, data_dir: Path) -> Recipe:
+    def forecast(self, split: str) -> Forecast:
         if split not in COUNTS:
             raise unknown("dataset.split", split, COUNTS)
         count, side = self.samples or COUNTS[split], self.image_size or SIDE
-        nbytes = 700 + int(0.6 * side * side)
-        records = parallel_map(partial(_noise, self.seed, split, side), range(count), lambda _: nbytes)
-        return Recipe((self.seed, split, count, side), lambda: Contents(CLASSES, count, count * nbytes, records))
+        return Forecast(count, count * (700 + int(0.6 * side * side)), side)
+
+    def recipe(self, split: str, data_dir: Path) -> Recipe:
+        count, nbytes, side, _ = self.forecast(split)
+        records = parallel_map(partial(_noise, self.seed, split, side), range(count), lambda _: nbytes // count)
+        return Recipe((self.seed, split, count, side), lambda: Contents(CLASSES, count, nbytes, records))
 
 
 def _noise(seed: int, split: str, side: int, id: int) -> Record:

@@ -11,7 +11,7 @@ from loaderbench.datasets.errors import unknown
 from loaderbench.datasets.record import Record
 from loaderbench.datasets.sources.images import encode
 from loaderbench.datasets.sources.parallel import parallel_map
-from loaderbench.datasets.sources.source import Contents, Recipe, Source
+from loaderbench.datasets.sources.source import Contents, Forecast, Recipe, Source
 
 CLASSES = ["person", "bicycle", "car", "bird", "cat", "dog", "bottle", "pizza", "chair", "couch", "book", "clock"]
 COUNTS = {"train": 5_000, "val": 500}
@@ -28,12 +28,16 @@ class RandomBoxes(Source):
 
     seed: int = 0
 
-    def recipe(self, split: str, data_dir: Path) -> Recipe:
+    def forecast(self, split: str) -> Forecast:
         if split not in COUNTS:
             raise unknown("dataset.split", split, COUNTS)
         count = self.samples or COUNTS[split]
+        return Forecast(count, count * TYPICAL_BYTES, self.image_size or self.default_side)
+
+    def recipe(self, split: str, data_dir: Path) -> Recipe:
+        count, nbytes, _, _ = self.forecast(split)
         records = parallel_map(partial(_scene, self.seed, split), range(count), lambda _: TYPICAL_BYTES)
-        return Recipe((self.seed, split, count), lambda: Contents(CLASSES, count, count * TYPICAL_BYTES, records))
+        return Recipe((self.seed, split, count), lambda: Contents(CLASSES, count, nbytes, records))
 
 
 def _scene(seed: int, split: str, id: int) -> Record:

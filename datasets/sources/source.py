@@ -26,6 +26,15 @@ class Contents:
     notes: list[str] = field(default_factory=list)
 
 
+class Forecast(NamedTuple):
+    """What is known of a split before anything is read or downloaded."""
+
+    count: int
+    nbytes: int
+    side: int
+    download: int = 0
+
+
 class Recipe(NamedTuple):
     """`key` is quick to get, and changes whenever the contents might. `read` is called only for a new key."""
 
@@ -47,6 +56,10 @@ class Source(ABC):
 
     @abstractmethod
     def recipe(self, split: str, data_dir: Path) -> Recipe: ...
+
+    def forecast(self, split: str) -> Forecast | None:
+        """None for a user's own data."""
+        return None
 
     @property
     def side(self) -> int | None:

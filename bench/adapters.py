@@ -1,0 +1,22 @@
+"""What an adapter in another package needs. docs/adapters.md builds one."""
+
+from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
+from loaderbench.loaders.adapter import Adapter, Support
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.epochs import Epochs
+from loaderbench.loaders.parts.indexed import EpochSampler
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
+
+__all__ = [
+    "Adapter",
+    "EpochSampler",
+    "Epochs",
+    "LoaderSpec",
+    "Package",
+    "Support",
+    "Unavailable",
+    "Unsupported",
+    "UsageError",
+    "data_loader",
+]

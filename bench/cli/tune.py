@@ -1,0 +1,14 @@
+"""Search for the fastest loader and settings, and write them to best.yaml.
+
+Workers, decoder and each loader's own knobs are searched, except those that you give one value. A key with several
+values is searched among those: loader=pytorch,webdataset batch_size=64,128.
+The budget: tune.trials=48, tune.minutes=M, tune.memory_mb=MB."""
+
+from loaderbench.cli.keys import read_arguments
+
+
+def main(argv: list[str]) -> int:
+    arguments = read_arguments("tune", __doc__, argv)
+    from loaderbench.cli.tuning import tune  # after the arguments, so that help does not wait for it
+
+    return tune(arguments)

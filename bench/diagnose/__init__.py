@@ -1,0 +1,1 @@
+"""Naming the bottleneck, from a ladder of measurements."""

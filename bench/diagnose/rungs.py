@@ -1,0 +1,123 @@
+"""The tasks that measure a part of the job. Each goes through the same timed loop as a whole trial."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, get_worker_info
+
+from loaderbench.audit.ids import IdAudit
+from loaderbench.datasets.decoders import DECODERS
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.timing.epoch import Epoch
+from loaderbench.timing.method import Method
+from loaderbench.timing.window import Queue
+from loaderbench.trial import opening
+from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.run import measure_subject
+from loaderbench.trial.seat import Seat
+from loaderbench.trial.subject import Library, Subject, subject_of
+
+_HELD_IMAGES = 128
+_REPLAYED_BATCHES = 40
+
+
+class _Stages:
+    """A dataset that stops after `last` stage and hands over only the id, so that no loader's machinery is in it."""
+
+    def __init__(self, spec: LoaderSpec, data: Prepared, last: str, bytes_per_sample: int) -> None:
+        self.spec, self.last, self.bytes_per_sample = spec, last, bytes_per_sample
+        self.plain = PlainFiles(spec)
+        ids = spec.ids()
+        self.held = [data[id] for id in ids[:: -(-len(ids) // _HELD_IMAGES)].tolist()] if spec.files else []
+        self.streams: Iterator[IO[bytes]] | None = None
+        self.stream: IO[bytes] | None = None
+
+    def __getitem__(self, id: int) -> int:
+        if self.held:
+            # Only the library can parse its format, so its bytes are read in bulk and a like image is decoded.
+            self._read_packed()
+            record = self.held[id % len(self.held)]
+            source, encoded = record.id, record.image
+        else:
+            source, encoded = id, self.plain.read(id)
+        if self.last == "decode":
+            DECODERS[self.spec.work.decoder](encoded)
+        elif self.last == "transform":
+            self.plain.sample(source, encoded)
+        return id
+
+    def _read_packed(self) -> None:
+        if self.streams is None:
+            worker, files = get_worker_info(), self.spec.files
+            readers = self.spec.world_size * (worker.num_workers if worker else 1)
+            first = len(files) * (self.spec.rank + self.spec.world_size * (worker.id if worker else 0)) // readers
+            self.streams = map(self.spec.location.open, itertools.cycle(files[first:] + files[:first]))
+        wanted = self.bytes_per_sample
+        while wanted:
+            self.stream = self.stream or next(self.streams)
+            chunk = self.stream.read(wanted)
+            wanted -= len(chunk)
+            if not chunk:
+                self.stream.close()
+                self.stream = None
+
+
+class _Part(Subject):
+    def __init__(self, job: TrialJob, seat: Seat, last: str) -> None:
+        super().__init__(job, seat)
+        assert job.data is not None
+        library = Library(job, job.data, seat)
+        self.spec = opening.dealt(library.spec, job.config)
+        # A filter by scan reads the whole of the data for the samples that it keeps.
+        per_epoch = len(library.spec.ids() if library.adapter.supports.filter == "scan" else self.spec.manifest)
+        self.cells["bytes_per_sample"] = max(1, job.data.nbytes // per_epoch)
+        self.stages = _Stages(
+            self.spec, Prepared(job.data.prepared, self.spec.manifest), last, self.cells["bytes_per_sample"]
+        )
+
+    def _open(self) -> Iterable[Any]:
+        spec, stages = self.spec, self.stages
+        options = {"num_workers": spec.workers, "persistent_workers": spec.workers > 0, "collate_fn": _ids_only}
+        return DataLoader(stages, spec.batch_size, sampler=EpochSampler(spec), **options)  # type: ignore[arg-type]
+
+
+class _Replay(Subject):
+    """The real loader's first batch, over and over."""
+
+    def __init__(self, job: TrialJob, seat: Seat) -> None:
+        super().__init__(job, seat)
+        self.real = subject_of(job, seat)
+        self.model_spec = self.real.model_spec  # type: ignore[method-assign]
+
+    def _open(self) -> Iterable[Any]:
+        first = list(itertools.islice(self.real.open(), 1))
+        batches = tree_map_only(torch.Tensor, lambda x: x.clone().pin_memory() if x.is_pinned() else x.clone(), first)
+        self.seat.cleanup.close()  # or its workers would go on filling their queue
+        without_ids = [{k: v for k, v in b.items() if k != "id"} if isinstance(b, Mapping) else b for b in batches]
+        return without_ids * _REPLAYED_BATCHES
+
+    def audit(self, ranks: Sequence[Sequence[Epoch]]) -> IdAudit:
+        return IdAudit()
+
+
+def _ids_only(ids: list[int]) -> dict[str, list[int]]:
+    return {"id": ids}
+
+
+def _up_to(last: str, job: TrialJob, seat: Seat) -> Outcome:
+    return measure_subject(_Part(job, seat, last), job, seat)
+
+
+read, decode, transform = (partial(_up_to, last) for last in ("read", "decode", "transform"))
+
+
+def step(job: TrialJob, seat: Seat) -> Outcome:
+    method = Method(protocol="steady", seconds=job.method.seconds, queue=Queue(0, 1), whole=job.config.phase == "eval")
+    return measure_subject(_Replay(job, seat), replace(job, method=method), seat)

@@ -1,0 +1,147 @@
+"""The loader that a trial measured, for a user's own training loop."""
+
+import json
+import os
+import sys
+import tempfile
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+import yaml
+
+from loaderbench.config.expand import config_from_keys, options_from_keys
+from loaderbench.config.groups import Groups
+from loaderbench.config.settings import Config, RunOptions
+from loaderbench.datasets import factory
+from loaderbench.datasets.errors import UsageError
+from loaderbench.loaders.package import Package
+from loaderbench.loaders.spec import Spec
+from loaderbench.ranks.team import Team
+from loaderbench.results.columns import COLUMNS
+from loaderbench.storage.stores import Stores
+from loaderbench.sweep.host import Host
+from loaderbench.sweep.plan import plan_all
+from loaderbench.sweep.runner import Runner
+from loaderbench.sweep.support import adapter_of
+from loaderbench.trial import opening
+from loaderbench.trial.job import Data, Outcome
+
+# What shaped the measurement but not the loader. The ranks are those of the caller's own process group.
+_NOT_THE_LOADER = ("model", "protocol", "network", "barrier", "ranks", "gpus", "cache")
+
+
+class Loader:
+    """Iterate it once per epoch. `close` ends its workers, removes its caches and stops a MinIO started for it."""
+
+    def __init__(self, batches: Iterable[Any], cleanup: ExitStack) -> None:
+        self._batches = batches
+        self._finalizer = weakref.finalize(self, _close_in, os.getpid(), cleanup)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._finalizer.alive:
+            raise UsageError("This loader is closed.")
+        yield from self._batches
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._batches = ()
+        self._finalizer()
+
+
+def open_loader(
+    config: str | os.PathLike[str] | Mapping[str, Any], data_dir: str | os.PathLike[str] | None = None
+) -> Loader:
+    """Open a configuration's loader in this process, preparing its data if need be.
+
+    `config` is a trial's record (`trials/ID.json`), a YAML file of keys such as `best.yaml`, a row of `load_results`,
+    or a mapping such as `{"loader": "webdataset", "workers": 4}`. If torch.distributed is set up, the loader delivers
+    this rank's share.
+    """
+    groups = Groups()
+    keys = _keys(config, groups) | ({"data_dir": os.fspath(data_dir)} if data_dir else {})
+    chosen, options = config_from_keys(keys, groups), options_from_keys(keys, groups)
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+    basic = opening.basic_spec(chosen, rank, size, chosen.seed, device)
+    with ExitStack() as cleanup:
+        if chosen.loader.name == "custom":
+            batches = factory.load(chosen.loader.knobs["factory"])(basic)
+        else:
+            batches = _open_library(chosen, options, basic, cleanup)
+        cleanup.callback(getattr(batches, "close", lambda: None))
+        return Loader(batches, cleanup.pop_all())
+
+
+def _keys(config: str | os.PathLike[str] | Mapping[str, Any], groups: Groups) -> dict[str, Any]:
+    if isinstance(config, str | os.PathLike):
+        try:
+            text = Path(config).read_text(encoding="utf-8-sig")
+            saved = json.loads(text) if Path(config).suffix == ".json" else yaml.safe_load(text)
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise UsageError(f"Cannot read the configuration {config}: {' '.join(str(error).split())}") from None
+        if not isinstance(saved, dict):
+            raise UsageError(f"{config} must hold keys and their values.")
+        config = saved.get("config", saved)
+    keys = {}
+    for key, value in config.items():
+        is_result = key in COLUMNS and key not in groups.defaults
+        if (
+            is_result
+            or str(key).partition(".")[0] in _NOT_THE_LOADER
+            or (pd.api.types.is_scalar(value) and pd.isna(value))
+        ):
+            continue
+        keys[str(key)] = value.item() if isinstance(value, np.generic) else value
+    if isinstance(keys.get("filter"), str) and keys["filter"].startswith('["'):  # as trials.csv has it
+        keys["filter"] = json.loads(keys["filter"])
+    if keys.get("loader") == "custom":  # these say "custom" only to show that they are not ours
+        keys = {key: value for key, value in keys.items() if key not in ("dataset", "transform", "decoder")}
+    return keys
+
+
+def _open_library(config: Config, options: RunOptions, basic: Spec, cleanup: ExitStack) -> Iterable[Any]:
+    (plan,) = plan_all([replace(config, ranks=basic.world_size)], options.data_dir)
+    if plan.installation and Path(plan.installation.python).parent != Path(sys.executable).parent:
+        raise UsageError(
+            f"{config.loader.name} has an environment of its own: run this with {plan.installation.python}."
+        )
+    with Host() as host:
+        staged = Runner(host, cleanup.enter_context(Stores(options.data_dir)), options, Team()).stage(plan)
+    if isinstance(staged, Outcome):
+        raise UsageError(staged.message)
+    assert staged is not None
+    assert plan.samples is not None
+    (copy, location), samples, adapter = staged, plan.samples, adapter_of(config)
+    _warn_of_environment(config.loader.name, adapter.package)
+    data = Data(samples.folder, samples.image_size, samples.classes, location, copy.files, copy.nbytes)
+    scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loaderbench-")))
+    return opening.open_share(adapter, opening.dealt(opening.loader_spec(config, data, basic, scratch), config))
+
+
+def _warn_of_environment(name: str, package: Package) -> None:
+    """A trial sets these for its own processes. This process is the user's."""
+    if unset := [f"{key}={value}" for key, value in package.environment.items() if os.environ.get(key) != value]:
+        warnings.warn(
+            f"Trials run {name} with {' '.join(unset)}, and this process does not: set that first.", stacklevel=4
+        )
+    if package.calls_home:
+        warnings.warn(f"{name} reports to its makers, which trials prevent and open_loader cannot.", stacklevel=4)
+
+
+def _close_in(pid: int, cleanup: ExitStack) -> None:
+    if os.getpid() == pid:  # a forked worker has a copy of the loader, and must leave the original's things alone
+        cleanup.close()

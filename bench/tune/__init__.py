@@ -1,0 +1,1 @@
+"""Searching for the loader and the settings that are fastest here."""

@@ -1,0 +1,93 @@
+"""A search with real trials, and the fresh measurement that says what its winner is worth."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from loaderbench.config.rules import for_verifying
+from loaderbench.config.settings import Config
+from loaderbench.results.statistics import Interval, Sample, ratio
+from loaderbench.sweep.plan import Plan, Trial, in_rounds, trial_of
+from loaderbench.sweep.records import Row
+from loaderbench.tune.search import FAILED, Search, Setting
+from loaderbench.tune.space import Axes
+
+_MOST_VERIFIED = 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int = 48
+    minutes: float = math.inf
+    memory_mb: float = math.inf
+
+
+@dataclass(frozen=True)
+class Tuned:
+    defaults: Config
+    winner: Config | None  # None if no setting worked, fitted in memory and passed `verify`
+    gain: Interval | None  # over the defaults; None if they won, or cannot be run within the cap
+    searched: list[Row]
+
+
+class Tuning:
+    def __init__(
+        self,
+        axes: Mapping[str, Axes],
+        budget: Budget,
+        plan: Callable[[Sequence[Config]], list[Plan]],
+    ) -> None:
+        """All settings are planned together, so that all are timed alike."""
+        self.axes, self.budget, self._plan = axes, budget, plan
+        self.defaults = next(iter(axes.values())).defaults
+        settings = [Setting(name, at) for name, own in axes.items() for at in product(*map(range, own.space.sizes))]
+        self._default_plan, *plans = plan([self.defaults, *(axes[name].at(at) for name, at in settings)])
+        self._plans = dict(zip(settings, plans, strict=True))
+
+    def run(self, run_trials: Callable[[Sequence[Trial]], list[Row]], repeats: int, at_once: int) -> Tuned:
+        """The clock is looked at after every `at_once` trials."""
+        searched: list[Row] = []
+        visits: Counter[Setting] = Counter()
+        deadline = time.monotonic() + 60 * self.budget.minutes
+
+        def measure(settings: Sequence[Setting]) -> list[float]:
+            trials, rows = [], []
+            for setting in settings:
+                trials.append(trial_of("run", self._plans[setting], visits[setting]))
+                visits[setting] += 1
+            while len(rows) < len(trials) and (not rows or time.monotonic() < deadline):
+                rows += run_trials(trials[len(rows) : len(rows) + at_once])
+            searched.extend(rows)
+            return [math.log(row["samples_per_s"]) if self.counts(row) else FAILED for row in rows]
+
+        spaces = {name: own.space for name, own in self.axes.items()}
+        ranked = Search(spaces, measure, self.budget.trials, lambda: time.monotonic() < deadline).run(
+            self.defaults.seed
+        )
+        for plan in (self._plans[setting] for setting in ranked[:_MOST_VERIFIED]):
+            (verified,) = run_trials(in_rounds("verify", self._plan(for_verifying([plan.config])), 1))
+            if verified["status"] in ("ok", "unsupported"):  # a user's loader may have no ids to verify
+                return Tuned(self.defaults, plan.config, self._gain(plan, run_trials, repeats), searched)
+        return Tuned(self.defaults, None, None, searched)
+
+    def counts(self, row: Row) -> bool:
+        return bool(row["status"] == "ok" and row["peak_memory_mb"] <= self.budget.memory_mb)
+
+    def _gain(self, winner: Plan, run_trials: Callable[[Sequence[Trial]], list[Row]], repeats: int) -> Interval | None:
+        """Its scores were chosen for being high. Another seed keeps the fresh ones apart from them in the report."""
+        if winner.config == self.defaults:
+            return None
+        pair = [
+            replace(plan, config=replace(plan.config, seed=plan.config.seed + 1000))
+            for plan in (winner, self._default_plan)
+        ]
+        rows = run_trials(in_rounds("run", pair, repeats))
+        new, old = ([row for row in rows if row["config_id"] == plan.config.id] for plan in pair)
+        if not all(map(self.counts, old)):
+            return None
+        if not all(row["status"] == "ok" for row in new):
+            return Interval(0.0)
+        return ratio(*(Sample.of([row["samples_per_s"] for row in own]) for own in (new, old)))

@@ -1,0 +1,21 @@
+"""A task for the fork server: a library's plain loop, timed by a bare `for`, in the same surroundings as a trial."""
+
+import importlib
+import time
+from pathlib import Path
+
+from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.seat import Seat
+
+
+def run(job: TrialJob, seat: Seat) -> Outcome:
+    assert job.data is not None
+    config, location = job.config, job.data.location
+    make = importlib.import_module(f"plain_{config.loader.name}").make
+    folder = location.root if location.s3 else Path(location.root)
+    batches = make(folder, config.batch_size, config.workers, job.data.image_size.width, seat.scratch)
+    counts, ends = [], []
+    for epoch in range(job.method.epochs):
+        counts.append(sum(len(images) for images in batches(epoch)))
+        ends.append(time.monotonic())
+    return Outcome(cells={"samples": sum(counts[1:]), "seconds": ends[-1] - ends[0]})

@@ -1,0 +1,69 @@
+"""`diagnose` on five jobs, each with one planted cause. Target: it names all five."""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from loaderbench.cli.main import main as loaderbench
+from loaderbench.loaders.parts.epochs import Epochs
+from loaderbench.loaders.pytorch import PyTorch
+
+HERE = Path(__file__).resolve()
+COMMON = "gpus=0 dataset.samples=1000 dataset.image_size=64 batch_size=16"
+COMMON += " model=emulated model.step_ms=2 protocol.seconds=1 repeats=1"
+PLANTED = {
+    "storage": "storage=minio network=aws",
+    "decode": "dataset=folder dataset.path={huge} dataset.samples=null batch_size=2 dataset.image_size=224",
+    "transform": f"transform=custom transform.factory={HERE}:slow_transform",
+    "loader": f"loader.adapter={HERE}:SlowLoader",
+    "model": "model.step_ms=100",
+}
+
+
+class SlowLoader(PyTorch):
+    def open(self, spec: Any) -> Any:
+        loader = super().open(spec)
+        return Epochs(lambda epoch: (time.sleep(0.03) or batch for batch in loader))
+
+
+def slow_transform(work: Any) -> Any:
+    import torch
+    from torchvision.transforms import v2
+
+    return v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.ElasticTransform()])
+
+
+def huge_images(folder: Path) -> Path:
+    import numpy as np
+    from PIL import Image
+
+    for index in range(60):
+        noise = np.random.default_rng(index).integers(0, 256, (1500, 2000, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(folder / f"{index}.jpg")
+    return folder
+
+
+def main() -> int:
+    wrong = 0
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        (root / "huge").mkdir()
+        huge = huge_images(root / "huge")
+        for cause, keys in PLANTED.items():
+            places = [f"out={root / cause}", f"data_dir={root / 'data'}"]
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                loaderbench(["diagnose", *f"{COMMON} {keys}".format(huge=huge).split(), *places])
+            found = json.loads((root / cause / "diagnosis.json").read_text())
+            shares = ", ".join(f"{stage} {share:.0%}" for stage, share in found["loader_time"].items())
+            print(f"planted {cause:10} named {found['bottleneck']:10} (waiting {found['waiting_share']:.0%}; {shares})")
+            wrong += found["bottleneck"] != cause
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

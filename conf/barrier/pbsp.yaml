@@ -1,0 +1,1 @@
+sample: 10  # peers that a rank looks at

@@ -1,0 +1,1 @@
+staleness: 4  # steps that a rank may be ahead

@@ -1,0 +1,19 @@
+# The paper's questions one axis at a time, on small generated data: offline, within half an hour on two cores.
+common:
+  loader: pytorch,torchdata,webdataset,deeplake,ffcv,hub,squirrel
+  dataset: random
+  dataset.samples: 16000
+  dataset.image_size: 64
+  model: emulated
+  model.step_ms: 10
+  protocol.seconds: 1
+  repeats: 3
+grids:
+  - workers: 0,1,2
+  - batch_size: 16,128
+  - model: none
+  - filter: paper
+  - {gpus: 0, ranks: "1,2", workers: 0}
+  - {dataset.samples: 3000, protocol: "cutoff,epochs", protocol.epochs: 1}
+  - {dataset: random_boxes, dataset.samples: 400, batch_size: 4}
+  - {dataset.samples: 200, protocol: epochs, storage: "local,minio", network: "aws,wifi"}

@@ -1,0 +1,125 @@
+from pathlib import Path
+
+import pytest
+
+from loaderbench.config.expand import expand
+from loaderbench.config.groups import Groups
+from loaderbench.datasets.errors import UsageError
+
+GROUPS = Groups()
+
+
+def configs(*overrides, sweep=True, groups=GROUPS):
+    return expand(["gpus=0", *overrides], sweep, groups)[0]
+
+
+def test_a_knob_applies_only_to_the_options_that_own_it():
+    found = configs("model=none,emulated", "model.step_ms=10,20")
+    assert [(one.model.name, one.model.knobs.get("step_ms")) for one in found] == [
+        ("none", None),
+        ("emulated", 10),
+        ("emulated", 20),
+    ]
+    assert found[0].id == configs()[0].id
+
+
+def test_an_id_does_not_depend_on_spelling_or_on_how_the_sweep_is_run():
+    one = configs("model=emulated", "model.step_ms=100", "filter=[b,a]", "repeats=9", "out=x")
+    assert one[0].id == configs("filter=[a, 'b']", "model=emulated", "ranks=1")[0].id
+    assert one[0].id != configs("filter=[a,b]", "model=emulated", "seed=1")[0].id
+
+
+def test_local_storage_has_no_network():
+    found = configs("storage=local,minio", "network=direct,aws")
+    assert [(one.storage.name, one.network.name) for one in found] == [
+        ("local", "direct"),
+        ("minio", "direct"),
+        ("minio", "aws"),
+    ]
+
+
+def test_hydra_s_sweep_grammar_works():
+    assert [one.workers for one in configs("workers=range(0,5,2)")] == [0, 2, 4]
+    assert {one.loader.name for one in configs("loader=glob(*torch*)")} == {"pytorch", "torchdata", "s3torch"}
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("[1.10,null,007,true]", ("007", "1.10", "null", "true")),
+        ("[café,hot dog]", ("café", "hot dog")),
+        ("['a,b',\"c]\"]", ("a,b", "c]")),
+        ("[o'clock,rock'n]", ("o'clock", "rock'n")),
+        ("[=1+1,<b>,${HOME}]", ("${HOME}", "<b>", "=1+1")),
+        ("[none]", ("none",)),
+        ("dog", ("dog",)),
+    ],
+)
+def test_class_names_stay_text(text, names):
+    assert [one.filter for one in configs(f"filter=none,{text}")] == ["none", names]
+
+
+def test_paths_stay_text(tmp_path):
+    odd = tmp_path / "café, (1) ${x}"
+    odd.mkdir()
+    assert configs("dataset=folder", f"dataset.path={odd}")[0].dataset.knobs["path"] == str(odd)
+    assert expand(["out=~/1.10"], False, GROUPS)[1].out == (Path.home() / "1.10").resolve()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("worker=2", "did you mean workers"),
+        ("loader=pytoch", "did you mean pytorch"),
+        ("experiment=quik", "did you mean quick"),
+        ("loader.prefech=3", "did you mean loader.prefetch"),
+        ("model.step_ms=3", "belongs to model=emulated"),
+        ("workers=2,-1", "workers must be at least 0"),
+        ("batch_size=0", "batch_size must be at least 1"),
+        ("workers=1.5", "whole number"),
+        ("workers=true", "whole number"),
+        ("shuffle=maybe", "true or false"),
+        ("protocol.seconds=inf", "a number"),
+        ("cache=colt", "did you mean cold"),
+        ("workers", "Expected KEY=VALUE"),
+        ("workers=1,,2", "Cannot read"),
+        ("filter=[]", "keep nothing"),
+        ("dataset=folder", "needs dataset.path"),
+        ("loader=custom loader.factory=nowhere.py:make", "does not exist"),
+        ("loader=custom loader.factory=make", "path/to/file.py:make"),
+        ("gpus=2 ranks=3", "does not fit"),
+        ("rect=true", "phase=eval"),
+        ("network=aws", "storage=minio"),
+        ("repeats=1,2", "one value"),
+        ("seed=range(300) max_trials=1000", "raise max_trials"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(overrides, message):
+    with pytest.raises(UsageError, match=message):
+        configs(*overrides.split())
+
+
+def test_several_values_need_multirun():
+    with pytest.raises(UsageError, match="add -m"):
+        configs("workers=0,2", sweep=False)
+
+
+def test_a_preset_is_a_union_of_grids_that_typed_keys_override(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    preset = (
+        "common: {batch_size: 7}\ngrids:\n- {workers: '0,1'}\n- {workers: 1}\n- {model: emulated, model.step_ms: 5}\n"
+    )
+    (tmp_path / "experiment" / "mine.yaml").write_text(preset)
+    groups = Groups(tmp_path)
+    found = configs("experiment=mine", sweep=False, groups=groups)
+    assert [(one.workers, one.model.name, one.batch_size) for one in found] == [
+        (0, "none", 7),
+        (1, "none", 7),
+        (2, "emulated", 7),
+    ]
+    assert len(configs("experiment=mine", "workers=3", "model=none", sweep=False, groups=groups)) == 1
+
+
+@pytest.mark.parametrize("name", GROUPS.options("experiment"))
+def test_every_preset_expands(name):
+    assert len(configs(f"experiment={name}")) > 1

@@ -1,0 +1,24 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+
+
+def test_the_adapter_in_the_docs_installs_and_conforms(tmp_path):
+    files = re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
+    assert sum(text.count("\n") for _, text in files) < 60
+    (tmp_path / "source").mkdir()
+    for name, text in files:
+        (tmp_path / "source" / name).write_text(text)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", tmp_path / "site", tmp_path / "source"], check=True)
+
+    command = [sys.executable, "-P", "-m", "loaderbench.conformance", "sqlite"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True
+    )
+    assert done.stdout == "sqlite conforms.\n", done.stderr
+    assert done.stderr.count(": ok") >= 10

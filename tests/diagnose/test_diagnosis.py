@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from commands import loaderbench, own, rows_of
+from loaderbench.diagnose.diagnosis import diagnose, in_words
+
+
+def ladder(**speeds):
+    utilization = speeds.get("together", 0) / speeds.get("step", 1)
+    cells = {"utilization": utilization, "cpu_s": 2.0, "total_samples": 1000, "bytes_per_sample": 50_000}
+    return {rung: [cells | {"samples_per_s": speed}] * 2 for rung, speed in speeds.items()}
+
+
+@pytest.mark.parametrize(
+    ("speeds", "bottleneck"),
+    [
+        ((110, 105, 102, 100), "storage"),
+        ((9000, 120, 110, 100), "decode"),
+        ((9000, 900, 110, 100), "transform"),
+        ((9000, 900, 800, 100), "loader"),
+        ((9000, 300, 250, 400), "decode"),  # a library's own operators beat the bare work
+        ((9000, 4000, 3000, 2000), "model"),
+    ],
+)
+def test_the_stage_that_adds_most_is_named(speeds, bottleneck):
+    rungs = dict(zip(("read", "decode", "transform", "loader"), speeds, strict=True))
+    found = diagnose(ladder(**rungs, step=1000, together=min(1000, speeds[-1])))
+    assert found.bottleneck == bottleneck
+    assert sum(found.loader_time.values()) == pytest.approx(1)
+
+
+def test_what_it_would_take():
+    found = diagnose(ladder(read=9000, decode=300, transform=280, ceiling=500, loader=250, step=1000, together=250))
+    figures = found.waiting_share, found.most_gain, found.ceiling_share, found.cores_needed, found.mb_per_s_needed
+    assert figures == pytest.approx((0.75, 4, 0.5, 1.8, 45))
+    assert "waits 75% of the time" in " ".join(in_words(found))
+
+
+def test_without_a_model_nothing_is_said_of_one():
+    found = diagnose(ladder(loader=100))
+    assert (found.bottleneck, found.waiting_share, found.ceiling_share) == ("loader", None, None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "rungs"),
+    [
+        ("loader=webdataset dataset.samples=40 dataset.image_size=16", {"read", "decode", "transform"}),
+        (own("healthy"), set()),
+    ],
+)
+def test_the_command_climbs_the_ladder_and_keeps_its_parts_out_of_the_rows(tmp_path, keys, rungs):
+    step = "model=emulated model.step_ms=1 gpus=0 batch_size=8 protocol.seconds=0.1 repeats=1"
+    done = loaderbench(f"diagnose {keys} {step} out=out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    found = json.loads((tmp_path / "out" / "diagnosis.json").read_text())
+    assert set(found["samples_per_s"]) - {"ceiling"} == rungs | {"loader", "step", "together"}
+    assert done.stdout.startswith("This job is bound by")
+    assert sorted(row["model"] for row in rows_of(tmp_path / "out")) == ["emulated", "none"]
+    assert (tmp_path / "out" / "figures" / "diagnose-ladder.png").is_file()

@@ -1,0 +1,33 @@
+import numpy as np
+import psutil
+import pytest
+
+from commands import BROKEN, own
+
+
+def test_ranks_take_equal_steps_and_the_rest_is_counted(trials, results):
+    (row,) = trials(f"loader.adapter={BROKEN}:DealsUnevenly ranks=2 workers=0")
+    assert (row["status"], row["samples"], row["dropped"], row["missing"]) == ("ok", 2 * 48, 2 * 53, 0)
+    assert np.bincount(results.trace(row["trial_id"])["rank"]).tolist() == [6, 6]
+    (record,) = results.records()
+    assert sum(record["breakdown"]["rank"].values()) == pytest.approx(row["samples_per_s"])
+    assert trials(f"loader.adapter={BROKEN}:DealsUnevenly ranks=2 workers=0", "verify")[0]["dropped"] == row["dropped"]
+
+
+def test_a_steady_window_spans_epochs_on_all_ranks(trials):
+    (row,) = trials("dataset.samples=400 batch_size=4 ranks=3 workers=0 protocol.seconds=0.5")
+    assert (row["status"], row["timed_as"], row["samples"] % 12) == ("ok", "steady", 0)
+
+
+@pytest.mark.parametrize("command", ["run", "verify"])
+def test_a_rank_without_samples_is_a_row_and_no_hang(trials, command):
+    (row,) = trials(f"loader.adapter={BROKEN}:StarvesTheLastRank ranks=2 workers=0", command)
+    assert row["status"] == "unsupported"
+    assert "got no samples" in row["message"]
+
+
+def test_a_killed_rank_is_named_and_its_peers_are_ended(trials):
+    (row,) = trials(f"{own('second_rank_is_killed')} ranks=3")
+    assert row["status"] == "failed"
+    assert row["message"].startswith("Rank 1 was ended by SIGKILL")
+    assert not [grandchild for child in psutil.Process().children() for grandchild in child.children()]

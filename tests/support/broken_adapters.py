@@ -1,0 +1,105 @@
+"""Adapters with one fault each, of the kinds that real ones have had."""
+
+from dataclasses import replace
+
+import torch
+
+from loaderbench.loaders.parts.epochs import Epochs
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
+from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.pytorch import PyTorch
+
+
+class Altered(PyTorch):
+    def open(self, spec):
+        loader = super().open(spec)
+        return Epochs(lambda epoch: (batch | self.alter(batch) for batch in loader))
+
+
+class SwapsChannels(Altered):
+    def alter(self, batch):
+        return {"image": batch["image"].flip(1)}
+
+
+class ShiftsLabels(Altered):
+    def alter(self, batch):
+        return {"label": batch["label"].roll(1)}
+
+
+class ShiftsBoxes(Altered):
+    def alter(self, batch):
+        return {"boxes": [boxes + 1 for boxes in batch["boxes"]]}
+
+
+class DeliversBytes(Altered):
+    def alter(self, batch):
+        return {"image": batch["image"].to(torch.uint8)}
+
+
+class RepeatsPerWorker(PyTorch):
+    def open(self, spec):
+        class Everything(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (PlainFiles(spec)[id] for id in spec.ids().tolist())
+
+        return data_loader(Everything(), spec)
+
+
+class LosesAShard(PyTorch):
+    def open(self, spec):
+        return super().open(replace(spec, subset=spec.ids()[17:]))
+
+
+class IgnoresTheFilter(PyTorch):
+    def open(self, spec):
+        return super().open(replace(spec, classes=None))
+
+
+class IgnoresRanks(PyTorch):
+    def open(self, spec):
+        return super().open(replace(spec, rank=0, world_size=1))
+
+
+class NeverReshuffles(PyTorch):
+    def open(self, spec):
+        return data_loader(PlainFiles(spec), spec, sampler=list(EpochSampler(spec)))
+
+
+class AlwaysShuffles(PyTorch):
+    def open(self, spec):
+        return super().open(replace(spec, shuffle=True))
+
+
+class SkipsAugmentation(PyTorch):
+    def open(self, spec):
+        return super().open(replace(spec, work=replace(spec.work, augment=False)))
+
+
+class SeedsWorkersAlike(PyTorch):
+    def open(self, spec):
+        return data_loader(
+            PlainFiles(spec), spec, sampler=EpochSampler(spec), worker_init_fn=lambda _: torch.manual_seed(0)
+        )
+
+
+class SeedsOwnOperatorsAlike(SeedsWorkersAlike):
+    def open(self, spec):
+        return super().open(replace(spec, work=replace(spec.work, witness=False)))
+
+
+class DropsAsDeclared(LosesAShard):
+    def evening_out(self, spec):
+        return 17, 0
+
+
+class StarvesTheLastRank(PyTorch):
+    def open(self, spec):
+        ids = spec.ids() if spec.rank == 0 else spec.ids()[:0]
+        return super().open(replace(spec, subset=ids, rank=0, world_size=1))
+
+
+class DealsUnevenly(PyTorch):
+    def open(self, spec):
+        return super().open(
+            replace(spec, subset=spec.ids()[:24] if spec.rank else spec.ids()[24:], rank=0, world_size=1)
+        )

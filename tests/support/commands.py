@@ -1,0 +1,52 @@
+"""The command line as a user runs it."""
+
+import csv
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+OWN_CODE = Path(__file__).with_name("own_code.py")
+BROKEN = Path(__file__).with_name("broken_adapters.py")
+
+
+def own(name):
+    return f"loader=custom loader.factory={OWN_CODE}:{name}"
+
+
+def start(arguments, folder, **environment):
+    (folder / "tmp").mkdir(exist_ok=True)
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "TMPDIR": str(folder / "tmp")} | environment
+    command = [str(BIN / "loaderbench"), *shlex.split(arguments)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **output)
+
+
+def loaderbench(arguments, folder, **environment):
+    process = start(arguments, folder, **environment)
+    output = process.communicate(timeout=900)
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
+def rows_of(folder):
+    with (folder / "trials.csv").open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def eventually(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened"
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,28 @@
+"""Skipping what is not installed, unless LOADERBENCH_REQUIRE_ALL says that all must be."""
+
+import os
+
+import pytest
+
+from loaderbench.datasets.errors import Unavailable
+from loaderbench.loaders.registry import find_adapter
+from loaderbench.loaders.setup.environments import locate
+from loaderbench.loaders.setup.pins import has_build
+from loaderbench.storage.minio import find_minio
+
+
+def missing(reason, could_be_here=True):
+    (pytest.fail if could_be_here and os.environ.get("LOADERBENCH_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def require(name):
+    package = find_adapter(name).package
+    try:
+        return locate(name, package)
+    except Unavailable as error:
+        return missing(str(error), has_build(package))
+
+
+def require_minio():
+    if find_minio() is None:
+        missing("MinIO is not installed: run `loaderbench install minio`")

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+import loaderbench
+from commands import OWN_CODE
+
+SMALL = {"dataset.samples": 101, "dataset.image_size": 32, "batch_size": 8, "workers": 0}
+
+
+def ids_of(loader):
+    return [id for batch in loader for id in batch["id"].tolist()]
+
+
+def test_a_trial_s_record_and_its_row_open_the_same_loader(trials, results, data_dir):
+    (row,) = trials("filter=[0,13] workers=1 loader.prefetch=3 seed=5 model=emulated model.step_ms=0")
+    environment, orders = dict(os.environ), []
+    for saved in (results.path / "trials" / f"{row['trial_id']}.json", loaderbench.load_results(results.path).iloc[0]):
+        with loaderbench.open_loader(saved, data_dir) as loader:
+            orders.append([ids_of(loader), ids_of(loader)])
+    assert orders[0] == orders[1]
+    assert orders[0][0] != orders[0][1]
+    assert sorted(orders[0][0]) == [id for id in range(101) if id % 20 in (0, 13)]
+    assert dict(os.environ) == environment
+
+
+def test_a_mapping_or_a_yaml_file_of_keys_will_do(data_dir, tmp_path):
+    with loaderbench.open_loader(SMALL | {"loader": "webdataset"}, data_dir) as loader:
+        assert sorted(ids_of(loader)) == list(range(101))
+    with pytest.raises(loaderbench.UsageError, match="closed"):
+        ids_of(loader)
+    (tmp_path / "best.yaml").write_text(f"loader: custom\nloader.factory: {OWN_CODE}:healthy\nbatch_size: 2\n")
+    assert ids_of(loaderbench.open_loader(tmp_path / "best.yaml")) == list(range(60))
+
+
+def test_wrong_keys_are_refused(data_dir):
+    with pytest.raises(loaderbench.UsageError, match="did you mean workers"):
+        loaderbench.open_loader({"worker": 2}, data_dir)
+    with pytest.raises(loaderbench.UsageError, match="Cannot read"):
+        loaderbench.open_loader("nowhere.yaml")
