@@ -52,7 +52,8 @@ class Batches(IterableDataset[Batch]):
             wds.map(lambda stored: spec.work.sample(*stored)),
             wds.batched(spec.batch_size, collation_fn=spec.work.collate, partial=True),
         )
-        return iter(pipeline)
+        batches: Iterator[Batch] = iter(pipeline)
+        return batches
 
     def _streams(self, shards: Iterable[str]) -> Iterator[dict[str, Any]]:
         """In place of `url_opener`, which knows no s3:// and would need a handler registered for the whole process."""
