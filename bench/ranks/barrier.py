@@ -34,15 +34,15 @@ class Barrier:
         looks_at = {"asp": 0, "pbsp": sample, "pssp": sample}.get(name)
         return cls(staleness if name in ("ssp", "pssp") else 0, looks_at)
 
-    def looks_at(self, ranks: int) -> int:
-        """How many peers a rank has before each step."""
-        return ranks - 1 if self.sample is None else min(self.sample, ranks - 1)
-
     def peers(self, rank: int, ranks: int, rng: Random) -> Sequence[int]:
         """Whom `rank` looks at before one step: other ranks, drawn without replacement."""
-        others, count = range(ranks - 1), self.looks_at(ranks)
-        drawn = others if count == len(others) else rng.sample(others, count)
-        return [peer + (peer >= rank) for peer in drawn]
+        if self.sample is None or self.sample >= ranks - 1:
+            return [peer for peer in range(ranks) if peer != rank]
+        drawn, count, random = {rank}, self.sample, rng.random  # faster than `rng.sample`, and a replay draws millions
+        while len(drawn) <= count:
+            drawn.add(int(random() * ranks))
+        drawn.remove(rank)
+        return list(drawn)
 
     def threshold(self, completed: int) -> int:
         """The fewest steps that each peer must have completed, for a rank that has completed `completed`."""

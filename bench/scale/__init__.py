@@ -1,0 +1,1 @@
+"""Projecting measured loaders to many ranks."""

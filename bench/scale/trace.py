@@ -1,0 +1,41 @@
+"""A loader's measured batch times, and an endless stream of them for each projected rank."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from random import Random
+
+Batch = tuple[float, int]  # the seconds since the batch before, and its samples
+
+
+class Trace:
+    """
+    The batches stay in their measured order, so bursts and stalls come as they did.
+
+    A rank goes round them in laps. Each lap starts at a random burst, lest two ranks stay in phase for good.
+    """
+
+    def __init__(self, windows: Iterable[Sequence[Batch]]) -> None:
+        self._batches: list[Batch] = []
+        self._bursts: list[int] = []
+        for window in windows:
+            # A burst is a long wait and the short ones after it. Joins fall only between bursts.
+            times = [seconds for seconds, _ in window]
+            long = min(sum(times) / len(times), max(times))
+            starts = [index for index, seconds in enumerate(times) if seconds >= long]
+            self._bursts += [len(self._batches) + start - starts[0] for start in starts]
+            self._batches += [*window[starts[0] :], *window[: starts[0]]]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    @property
+    def samples_per_s(self) -> float:
+        return sum(samples for _, samples in self._batches) / sum(seconds for seconds, _ in self._batches)
+
+    def stream(self, rng: Random) -> Iterator[Batch]:
+        batches, size = self._batches, len(self)
+        gone = rng.randrange(size)  # of the first lap: ranks do not all start with a long wait
+        while True:
+            start = rng.choice(self._bursts)
+            for index in range(start + gone, start + size):
+                yield batches[index % size]
+            gone = 0
