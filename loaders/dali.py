@@ -1,4 +1,4 @@
-"""NVIDIA DALI over one file or object per image, with its own readers, decoder and operators."""
+"""NVIDIA DALI over one file or object per image, with its own reader, decoder and operators."""
 
 import os
 from collections.abc import Iterable

@@ -48,4 +48,5 @@ class FFCV(Adapter):
         return spec.work.decoder if spec.manifest.is_png.any() else "ffcv"
 
     def pixel_tolerance(self, spec: LoaderSpec) -> float:
-        return 12.0 if resizes(spec) else 2.0
+        # It resizes by area, where the shared work is bilinear: up to 7.5 on COCO's images, and 12.5 on CIFAR-10's.
+        return 14.0 if resizes(spec) else 2.0

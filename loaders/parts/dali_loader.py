@@ -1,7 +1,5 @@
-"""DALI's readers and its iterator for PyTorch, set up for exact epochs."""
+"""DALI's file reader and its iterator for PyTorch, set up for exact epochs."""
 
-import json
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +8,8 @@ import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
-from loaderbench.datasets.record import Ints
+from loaderbench.datasets.manifest import Manifest
+from loaderbench.datasets.record import Boxes, Ints
 from loaderbench.datasets.work import Batch
 from loaderbench.loaders.parts import dali_graph
 from loaderbench.loaders.spec import LoaderSpec
@@ -21,6 +20,7 @@ READER = "reader"
 class RankLoader:
     def __init__(self, spec: LoaderSpec) -> None:
         self.labels = torch.from_numpy(np.array(spec.manifest.labels))
+        self.root = spec.location.root
         self.unfinished = False
         ids, shard, shards = spec.ids(), spec.rank, spec.world_size
         if len(ids) < shards:  # which DALI refuses
@@ -28,19 +28,23 @@ class RankLoader:
         self.iterator = _iterator(spec, ids, shard, shards) if len(ids) else None
 
     def __iter__(self) -> Iterator[Batch]:
-        if self.iterator is None:
-            return
         # DALI cannot skip ahead, and would pass off the rest of an abandoned epoch as the next one.
-        while self.unfinished and next(self.iterator, None):
+        while self.unfinished and self._next():
             pass
         self.unfinished = True
-        while outputs := next(self.iterator, None):
-            if len(outputs[0]["id"]):  # a shard that is one sample short can end in a batch of padding alone
-                yield self._batch(outputs[0])
+        while outputs := self._next():
+            if len(outputs["id"]):  # a shard that is one sample short can end in a batch of padding alone
+                yield self._batch(outputs)
         self.unfinished = False
 
     def close(self) -> None:
         self.iterator = None
+
+    def _next(self) -> dict[str, torch.Tensor] | None:
+        try:
+            return None if self.iterator is None else next(self.iterator, [None])[0]
+        except RuntimeError as error:
+            raise RuntimeError(_in_one_line(error, self.root)) from error
 
     def _batch(self, outputs: dict[str, torch.Tensor]) -> Batch:
         ids = outputs["id"][:, 0].long()
@@ -48,7 +52,7 @@ class RankLoader:
         if "boxes" not in outputs:
             return batch | {"label": self.labels[ids]}
         counts = outputs["count"].tolist()
-        for name, padded in (("boxes", outputs["boxes"]), ("labels", outputs["labels"].long())):
+        for name, padded in (("boxes", outputs["boxes"]), ("labels", outputs["labels"])):
             batch[name] = [rows[:count] for rows, count in zip(padded, counts, strict=True)]
         return batch
 
@@ -75,48 +79,40 @@ def _iterator(spec: LoaderSpec, ids: Ints, shard: int, shards: int) -> Any:
         reading |= {"shuffle_after_epoch": True, "shuffle_after_epoch_seed": spec.seed}
     else:
         reading |= {"stick_to_shard": True}
-    keys = [spec.manifest.key(id) for id in ids.tolist()]
-    with tempfile.NamedTemporaryFile("w", dir=spec.scratch, suffix=".json") as annotations:
-        with pipeline:
-            if spec.work.task == "classification":
-                encoded, id = fn.readers.file(files=keys, labels=ids.tolist(), **reading)
-                outputs = {"id": id, "image": dali_graph.classification(spec, encoded)}
-            else:
-                annotations.write(json.dumps(_as_coco(spec, ids, keys)))
-                annotations.flush()
-                outputs = _detection(spec, annotations.name, keys, reading)
-            pipeline.set_outputs(*outputs.values())
-        return DALIGenericIterator(
-            pipeline,
-            list(outputs),
-            reader_name=READER,
-            last_batch_policy=LastBatchPolicy.PARTIAL,
-            auto_reset=True,
-            prepare_first_batch=False,  # or the first batches would be made while opening, outside a timed epoch
-        )
-
-
-def _detection(spec: LoaderSpec, annotations: str, keys: list[str], reading: dict[str, Any]) -> dict[str, Any]:
-    as_given = {"avoid_class_remapping": True, "size_threshold": 0.0}
-    encoded, boxes, labels, id = fn.readers.coco(
-        annotations_file=annotations, images=keys, ltrb=True, image_ids=True, **as_given, **reading
+    with pipeline:
+        encoded, id = fn.readers.file(files=list(map(spec.manifest.key, ids.tolist())), labels=ids.tolist(), **reading)
+        if spec.work.task == "classification":
+            outputs = {"image": dali_graph.classification(spec, encoded)}
+        else:
+            boxes, labels = _boxes_of(spec.manifest, id)
+            image, boxes = dali_graph.detection(spec, encoded, boxes)
+            # The iterator takes only tensors, so boxes and labels are padded to the batch's longest.
+            outputs = {"image": image, "boxes": fn.pad(boxes), "labels": fn.pad(labels), "count": labels.shape()[0]}
+        pipeline.set_outputs(id, *outputs.values())
+    return DALIGenericIterator(
+        pipeline,
+        ["id", *outputs],
+        reader_name=READER,
+        last_batch_policy=LastBatchPolicy.PARTIAL,
+        auto_reset=True,
+        prepare_first_batch=False,  # or the first batches would be made while opening, outside a timed epoch
     )
-    image, boxes = dali_graph.detection(spec, encoded, boxes)
-    # The iterator takes only tensors, so boxes and labels are padded to the batch's longest.
-    return {"id": id, "image": image, "boxes": fn.pad(boxes), "labels": fn.pad(labels), "count": labels.shape()[0]}
 
 
-def _as_coco(spec: LoaderSpec, ids: Ints, keys: list[str]) -> dict[str, Any]:
-    """The annotations of these images, in the one form from which DALI reads boxes beside plain files."""
-    manifest = spec.manifest
-    sizes = zip(ids.tolist(), keys, manifest.widths[ids].tolist(), manifest.heights[ids].tolist(), strict=True)
-    owners = np.repeat(np.arange(len(manifest)), np.diff(manifest.box_starts))
-    kept = np.isin(owners, ids)
-    corners = manifest.boxes[kept]
-    boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
-    rows = zip(owners[kept].tolist(), boxes.tolist(), manifest.box_labels[kept].tolist(), strict=True)
-    return {
-        "categories": [{"id": label} for label in range(len(manifest.classes))],
-        "images": [{"id": id, "file_name": key, "width": width, "height": height} for id, key, width, height in sizes],
-        "annotations": [{"image_id": id, "bbox": box, "category_id": label} for id, box, label in rows],
-    }
+def _boxes_of(manifest: Manifest, id: Any) -> tuple[Any, Any]:
+    """Looked up once a batch. DALI's COCO reader would do this, but it delivers no image from S3."""
+
+    def look_up(ids: list[Ints]) -> tuple[list[Boxes], list[Ints]]:
+        found = [manifest.boxes_of(each.item()) for each in ids]
+        return [boxes.copy() for boxes, _ in found], [labels.copy() for _, labels in found]
+
+    boxes, labels = fn.python_function(id, function=look_up, num_outputs=2, batch_processing=True)
+    return boxes, labels
+
+
+def _in_one_line(error: RuntimeError, root: str) -> str:
+    """DALI's message is long, and begins and ends with lines that say nothing."""
+    text = str(error).replace("Current pipeline object is no longer valid.", "")
+    cause = " ".join(text.rpartition("encountered:")[2].partition("C++ context")[0].split()).strip(": ")
+    failed = f"could not read an image from {root}" if "fn.readers.file`" in text else "failed"
+    return f"DALI {failed}: {cause or 'it gives no reason.'}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from ffcv import libffcv
 from ffcv.loader import Loader, OrderOption
 from ffcv.loader.epoch_iterator import EpochIterator
 
@@ -30,6 +31,7 @@ class RankLoader(Loader):  # type: ignore[misc]
         self.running: Epoch | None = None
         count = _thread_count(spec.workers)
         self.threads = ThreadPoolExecutor(count)
+        _keep_opencv_to_one_thread()
         self.decoder = decoder(spec, self.threads)
         pipelines: dict[str, Any] = {"image": [self.decoder, *finishing_steps(spec)]}
         if spec.work.task == "detection":
@@ -54,7 +56,7 @@ class RankLoader(Loader):  # type: ignore[misc]
             list(self._run(Rehearsal, self.first_traversal_order[:1]))
 
     def next_traversal_order(self) -> Ints:
-        """Every rank shuffles alike and takes its turn. `distributed=True` would pad, and refuses quasi-random order."""
+        """Ranks shuffle alike and take turns. `distributed=True` would pad, and refuses quasi-random order."""
         order: Ints = super().next_traversal_order()
         return order[self.spec.rank :: self.spec.world_size].copy()
 
@@ -124,3 +126,8 @@ def _thread_count(workers: int) -> int:
     if workers > most:
         log.warning("FFCV runs at most a thread for each core, so workers=%d means %d here.", workers, most)
     return min(max(workers, 1), most)
+
+
+def _keep_opencv_to_one_thread() -> None:
+    """Or each resize spreads over all cores. This is the system's OpenCV, which `cv2.setNumThreads` does not reach."""
+    libffcv.lib["_ZN2cv13setNumThreadsEi"](1)
