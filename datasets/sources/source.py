@@ -29,7 +29,7 @@ class Contents:
 class Forecast(NamedTuple):
     """What is known of a split before anything is read or downloaded."""
 
-    count: int
+    images: int
     nbytes: int
     side: int
     download: int = 0
