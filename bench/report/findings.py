@@ -11,7 +11,7 @@ from loaderbench.report.paper import PAPER, differences
 from loaderbench.results.grouping import LOADER, Configuration, frozen, group, without
 from loaderbench.results.naming import counted
 from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_RANKS, BY_STORAGE, Axis, Pair, alike_but_for, pairs
-from loaderbench.results.statistics import MARGIN, Interval, rank_correlation
+from loaderbench.results.statistics import MARGIN, Interval, mean_ratio, rank_correlation
 
 HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"
 NOT_MEASURED, NOT_COMPARABLE = "not measured", "not comparable"
@@ -107,21 +107,19 @@ def _helps(nearly_always: bool) -> Judge:
 
 
 def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
-    """Holds if the median ratio is in the range, and does not if the median interval lies wholly outside it."""
+    """Holds if the interval of the mean ratio lies in the range, and does not if it lies wholly outside."""
 
     def judge(used: Sequence[Pair]) -> tuple[str, str]:
         if not (ratios := [ratio for pair in used if (ratio := pair.ratio(column))]):
             return NOT_MEASURED, ""
-        value = median(ratio.value for ratio in ratios)
-        evidence = f"{'Total time' if column == 'total_s' else 'Speed'} {change(value)}"
-        evidence += f", the median of {len(ratios)} comparisons." if len(ratios) > 1 else "."
-        ends = [(ratio.low, ratio.high) for ratio in ratios if ratio.low is not None and ratio.high is not None]
-        if not ends:
-            return UNDECIDED, f"{evidence} One repeat has no interval."
-        if least <= value <= most:
-            return HOLDS, evidence
-        outside = median(low for low, _ in ends) > most or median(high for _, high in ends) < least
-        return FAILS if outside else UNDECIDED, evidence
+        mean = mean_ratio(ratios)
+        quantity = "Total time" if column == "total_s" else "Speed"
+        over = f", the mean of {len(ratios)} comparisons." if len(ratios) > 1 else "."
+        if mean.low is None or mean.high is None:
+            return UNDECIDED, f"{quantity} {change(mean.value)}{over} One repeat has no interval."
+        inside, outside = least <= mean.low and mean.high <= most, mean.high < least or most < mean.low
+        evidence = f"{quantity} {change(mean.value)} ({change(mean.low)} to {change(mean.high)}){over}"
+        return HOLDS if inside else FAILS if outside else UNDECIDED, evidence
 
     return judge
 
@@ -132,7 +130,7 @@ def _each_loader(judge_one: Judge) -> Judge:
         for verdict in (FAILS, UNDECIDED):
             if these := [f"{loader}: {evidence}" for loader, (its, evidence) in answers.items() if its == verdict]:
                 return verdict, " ".join(these)
-        return HOLDS, f"{', '.join(answers)}: {judge_one(used)[1]}"
+        return HOLDS, f"Checked for {', '.join(answers)}. {judge_one(used)[1]}"
 
     return judge
 

@@ -24,7 +24,7 @@ def times(ratio: Interval) -> str:
 
 def change(ratio: float) -> str:
     """A ratio of 1.13 is +13%."""
-    return f"{round(100 * (ratio - 1)):+,}%".replace("-", "−")
+    return "over +99,900%" if ratio > 1000 else f"{round(100 * (ratio - 1)):+,}%".replace("-", "−")
 
 
 def _factor(value: float) -> str:

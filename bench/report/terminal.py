@@ -1,5 +1,6 @@
 """The closing table of a sweep."""
 
+import os
 import shutil
 import sys
 import textwrap
@@ -35,7 +36,10 @@ def show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     if "utf" not in encoding.lower():
         text = text.translate(str.maketrans("×–−", "x--"))
-    print(text.encode(encoding, errors="replace").decode(encoding))
+    try:
+        print(text.encode(encoding, errors="replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `head`: the exit status must still be the command's own
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def wrapped(text: str, indent: str = "", hanging: str = "") -> list[str]:

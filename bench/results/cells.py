@@ -12,6 +12,7 @@ from loaderbench.results.columns import COLUMNS, STATUSES
 _TRUTH = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), True)
 _TRUTH |= dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False)
 _NOTHING = {"na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_KEYWORDS = [name for name, kind in COLUMNS.items() if kind is str and name not in ("message", "warnings")]
 _TEXT_KNOBS = (".path", ".split", ".factory", ".python", ".url", ".endpoint", ".profile", ".region")
 _NUMBER = {
     mark: re.compile(rf"[-+]?([1-9]\d{{0,2}}([{other} '\u2019\u00a0\u202f]\d{{3}})+|\d*)([{mark}]\d*)?(e[-+]?\d+)?%?")
@@ -32,7 +33,10 @@ def typed_rows(path: Path, sheet: Mapping[int, Mapping[str, str]]) -> list[dict[
             except ValueError:
                 expected = _EXPECTED[kind or float]
                 raise UsageError(f"{path}, line {line}: {column} is {text!r}, which is not {expected}.") from None
-        row["status"] = row.get("status", "").strip().lower()
+        row |= {column: row[column].strip() for column in _KEYWORDS if column in row}
+        row["status"], row["command"] = row.get("status", "").lower(), row.get("command", "run").lower()
+        if row["command"] not in ("run", "verify"):
+            raise UsageError(f"{path}, line {line}: command is {row['command']!r}, which is not run or verify.")
         if row["status"] not in STATUSES or "loader" not in row:
             raise UsageError(
                 f"{path}, line {line} is no trial: it needs a loader and a status ({', '.join(STATUSES)})."

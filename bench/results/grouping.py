@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -17,7 +17,11 @@ K = TypeVar("K", bound=Hashable)
 Keys = Mapping[str, Any]
 
 _LEARNT = ("dataset_fingerprint", "loader_version", "timed_as")  # a trial that ended early may lack these
-_KEYS = {*CONFIGURATION, *_LEARNT, "command", "machine_id"}
+_ASKED = frozenset((*CONFIGURATION, "command", "machine_id"))
+_SORTED_BY = (
+    *("command", "machine_id", "dataset", "phase", "protocol", "storage", "network", "ranks", "filter", "model"),
+    *("others", "loader", "loader_version", "workers", "batch_size", "decoder"),
+)
 LOADER = ("loader", "loader_version", "decoder")
 RANKS = ("ranks", "gpus")
 
@@ -74,7 +78,7 @@ def configurations(rows: Iterable[Row]) -> list[Configuration]:
         defaults = {name: known[name] for name in _LEARNT if name in known}
         complete = [trial if trial["status"] == "ok" else defaults | dict(trial) for trial in trials]
         for repeats in group(complete, lambda trial: frozen(only(trial, _LEARNT))).values():
-            found.append(Configuration(only(repeats[0], _KEYS), repeats))
+            found.append(Configuration(only(repeats[0], _ASKED.union(_LEARNT)), repeats))
     names = sorted({name for configuration in found for name in configuration.keys}, key=_precedence)
     return sorted(found, key=lambda configuration: [order_of(configuration.keys.get(name)) for name in names])
 
@@ -88,13 +92,17 @@ def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def only(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
     """Those keys, each with its knobs."""
-    wanted = set(names)
-    return {key: value for key, value in keys.items() if key in wanted or key.partition(".")[0] in wanted}
+    return {key: keys[key] for key in _divided(tuple(keys), frozenset(names))[0]}
 
 
 def without(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
-    unwanted = only(keys, names)
-    return {key: value for key, value in keys.items() if key not in unwanted}
+    return {key: keys[key] for key in _divided(tuple(keys), frozenset(names))[1]}
+
+
+@lru_cache(maxsize=4096)  # thousands of trials have only a few sets of keys between them
+def _divided(keys: tuple[str, ...], names: frozenset[str]) -> tuple[list[str], list[str]]:
+    named = [key for key in keys if key in names or key.partition(".")[0] in names]
+    return named, [key for key in keys if key not in named]
 
 
 def frozen(keys: Keys) -> frozenset[tuple[str, Any]]:
@@ -109,11 +117,9 @@ def order_of(value: object) -> tuple[int, float, str]:
 
 
 def _asked_for(trial: Row) -> Hashable:
-    return trial.get("config_id"), frozen(only(trial, _KEYS.difference(_LEARNT)))
+    return trial.get("config_id"), frozen(only(trial, _ASKED))
 
 
 def _precedence(name: str) -> tuple[int, str]:
-    order = ("command", "machine_id", "dataset", "phase", "protocol", "storage", "network", "ranks", "filter", "model")
-    last = ("batch_size", "loader", "loader_version", "workers", "decoder")
     head = name.partition(".")[0]
-    return (order.index(head) if head in order else 20 + last.index(head) if head in last else 19), name
+    return _SORTED_BY.index(head if head in _SORTED_BY else "others"), name

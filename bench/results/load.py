@@ -4,7 +4,9 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -135,7 +137,10 @@ def _check_version(path: Path, version: int) -> None:
 
 def _identity(row: Row) -> tuple[Any, ...]:
     """Two runs give the same trial the same id, so the start tells them apart."""
-    return tuple(row.get(name) for name in ("trial_id", "machine_id", "started_at", "repeat", *CONFIGURATION))
+    start = row.get("started_at", "")
+    with suppress(ValueError):
+        start = datetime.fromisoformat(start)  # however it is spelt
+    return start, *(row.get(name) for name in ("trial_id", "machine_id", "repeat", *CONFIGURATION))
 
 
 def _filled(row: Mapping[Any, Any]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -22,9 +23,13 @@ _DEFAULTS = {
     "shuffle": True,
     "seed": 0,
 }
-_ORDER = ("dataset", "dataset_fingerprint", "filter", "model", "loader", "loader_version", "workers", "batch_size")
-_ORDER_END = ("ranks", "storage", "network", "protocol", "timed_as", "machine_id")
-_TELLING = ("dataset.path", "model.step_ms", "model.factory", "loader.factory", "transform.factory")
+_ORDER = (
+    *("dataset", "dataset.path", "dataset.samples", "dataset_fingerprint", "filter", "model"),
+    *("loader", "loader_version", "workers", "batch_size", "others"),
+    *("ranks", "storage", "network", "protocol", "timed_as", "machine_id"),
+)
+_UNITS = {"dataset.samples": "images", "dataset.image_size": "px", "model.step_ms": "ms step"}
+_TELLING = (*_UNITS, "dataset.path", "model.factory", "loader.factory", "transform.factory")  # always said
 _STORAGE = {"local": "local disk", "minio": "MinIO", "s3": "S3"}
 _TIMED_AS = {"steady": "steady window", "epochs": "whole epochs", "cutoff": "cutoff"}
 
@@ -32,10 +37,11 @@ _TIMED_AS = {"steady": "steady window", "epochs": "whole epochs", "cutoff": "cut
 class Names:
     """Knows a set of configurations, so as to say just enough to tell them apart."""
 
-    def __init__(self, configurations: Iterable[Configuration]) -> None:
+    def __init__(self, configurations: Sequence[Configuration]) -> None:
+        knobs = {key for configuration in configurations for key in configuration.keys if "." in key}
         self._values: dict[tuple[str, Hashable], set[Any]] = defaultdict(set)
         for configuration in configurations:
-            for key, value in configuration.keys.items():
+            for key, value in (dict.fromkeys(knobs) | dict(configuration.keys)).items():  # unset is a value too
                 self._values[key, _scope(key, configuration.keys)].add(value)
 
     def describe(self, keys: Keys, hide: Iterable[str] = ()) -> str:
@@ -50,6 +56,15 @@ class Names:
         """The library's name, with the version and knobs that set it apart from others of that name."""
         name, *details = self.phrases(only(keys, ("loader", "loader_version", "decoder")))
         return f"{name} ({', '.join(details)})" if details else name
+
+    def unsaid(self) -> dict[str, list[str]]:
+        """The knobs that had one value throughout, under the option that owns them."""
+        options = defaultdict(list)
+        for (key, option), values in self._values.items():
+            if "." in key and key not in _TELLING and len(values) == 1 and None not in values:
+                group, _, knob = key.partition(".")
+                options[f"{group}={option}"].append(f"{knob}={plain(*values)}")
+        return {option: sorted(knobs) for option, knobs in sorted(options.items())}
 
     def _varies(self, key: str, keys: Keys) -> bool:
         return len(self._values.get((key, _scope(key, keys)), ())) > 1
@@ -68,9 +83,9 @@ class Names:
             yield phrase_of(key, keys)
 
     def _telling(self, key: str, keys: Keys) -> str:
-        if key == "model.step_ms":
-            return f"{plain(keys[key])} ms step"
-        others = self._values.get((key, _scope(key, keys)), set()) - {keys[key]}
+        if key in _UNITS:
+            return f"{plain(keys[key])} {_UNITS[key]}"
+        others = self._values.get((key, _scope(key, keys)), set()) - {keys[key], None}
         name = PurePath(str(keys[key])).name
         return name if name and all(PurePath(str(other)).name != name for other in others) else str(keys[key])
 
@@ -154,6 +169,7 @@ def _scope(key: str, keys: Keys) -> Hashable:
     return keys.get(key.partition(".")[0]) if "." in key else None
 
 
-def _place(key: str) -> tuple[int, str]:
+@cache
+def _place(key: str) -> tuple[int, int, str]:
     head = key.partition(".")[0]
-    return (_ORDER.index(head) if head in _ORDER else 20 + _ORDER_END.index(head) if head in _ORDER_END else 19), key
+    return _ORDER.index(head if head in _ORDER else "others"), _ORDER.index(key) if key in _ORDER else len(_ORDER), key

@@ -4,7 +4,8 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def write_sheet(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
         writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
 
 
-def _cell(value: object) -> object:
+@lru_cache(maxsize=4096, typed=True)  # most cells repeat
+def _cell(value: Hashable) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     return _UNGUARDED.sub(r"\1'", value) if isinstance(value, str) else value

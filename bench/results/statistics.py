@@ -73,6 +73,16 @@ def ratio(a: Sample, b: Sample, comparisons: int = 1) -> Interval:
     return _interval(a.mean - b.mean, of_a + of_b, freedom, 0.05 / comparisons)
 
 
+def mean_ratio(ratios: Sequence[Interval]) -> Interval:
+    """The geometric mean of independent ratios. It has an interval only if they all do."""
+    value = math.exp(math.fsum(math.log(each.value) for each in ratios) / len(ratios))
+    halves = [math.log(each.high / each.value) for each in ratios if each.high is not None]
+    if len(halves) < len(ratios):
+        return Interval(value)
+    factor = math.exp(math.hypot(*halves) / len(ratios))
+    return Interval(value, value / factor, value * factor)
+
+
 def repeats_to_decide(a: Sample, b: Sample) -> int | None:
     """The repeats that would give a verdict if means and spreads stayed as they are; None if too many, or unknown."""
     if min(a.count, b.count) < 2:

@@ -34,6 +34,7 @@ def contest(*speeds, **keys):
         ("workers", [(100, {}), (100, {"workers": 4})], "not comparable"),
         ("Two GPUs", [(100, GPU | {"gpus": 1}), (140, GPU | {"gpus": 2, "ranks": 2})], "holds"),
         ("Two GPUs", [(100, GPU | {"gpus": 1}), (195, GPU | {"gpus": 2, "ranks": 2})], "does not hold"),
+        ("Two GPUs", [(100, GPU | {"gpus": 1}), (159, GPU | {"gpus": 2, "ranks": 2})], "inconclusive"),
         ("Two GPUs", [(100, {}), (140, {"ranks": 2})], "not comparable"),
         ("ranking", contest(1, 2, 3) + contest(1, 2, 3, model="resnet18"), "holds"),
         ("ranking", contest(1, 2, 3) + contest(3, 2, 1, model="resnet18"), "does not hold"),

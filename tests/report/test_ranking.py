@@ -42,6 +42,7 @@ def test_each_loader_enters_at_its_fastest_and_close_ones_share_a_place():
         {"dataset_fingerprint": "other"},
         {"timed_as": "epochs"},
         {"dataset.samples": 7},
+        {"dataset.split": "val"},  # unset in the other
         {"filter": "paper"},
         {"storage": "minio"},
         {"cache": "cold"},

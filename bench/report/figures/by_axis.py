@@ -13,7 +13,7 @@ from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_STORAGE, Axis, Pai
 from loaderbench.results.statistics import Interval, rank_correlation
 
 SPEED = "Speed (samples/s)"
-INTERVALS = "Geometric means; lines mark 95% intervals, where there are repeats."
+INTERVALS = "Geometric means; lines are 95% intervals where there are repeats, and may run off the axis."
 BY_SHARDING = Axis(("sharding",), lambda keys: False)
 
 

@@ -25,7 +25,7 @@ from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_PROTOCOL, BY_RANKS
 
 log = logging.getLogger(__name__)
 
-_MOST_FIGURES = 30  # more would be slow to draw and to read
+_MOST_FIGURES = 24  # more would be slow to draw and to read
 _MOST_PANELS = 9  # of one kind
 
 
@@ -86,10 +86,9 @@ def choose_charts(
         "speed_against_memory": across(by_loader.speed_against_memory),
         "cutoff_against_epochs": _first(_MOST_PANELS + 1, _cutoffs(found, names)),
     }
-    most = _MOST_PANELS
-    while sum(len(of_kind[:most]) for of_kind in charts.values()) > _MOST_FIGURES:
-        most -= 1
-    return {kind: of_kind[:most] for kind, of_kind in charts.items()}, any(len(c) > most for c in charts.values())
+    turns = [kind for turn in range(_MOST_PANELS) for kind in charts if turn < len(charts[kind])][:_MOST_FIGURES]
+    chosen = {kind: of_kind[: turns.count(kind)] for kind, of_kind in charts.items()}
+    return chosen, len(turns) < sum(map(len, charts.values()))
 
 
 def _cutoffs(found: Sequence[Configuration], names: Names) -> Iterator[Chart]:

@@ -9,7 +9,7 @@ from loaderbench.results.naming import Names
 
 T = TypeVar("T")
 MOST_SERIES = 16
-_LEARNT = ("timed_as", "dataset_fingerprint")
+_OF_DATA = ("timed_as", "dataset_fingerprint")  # a trial that ended early lacks them
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def panels(found: Sequence[Configuration], axis: Sequence[str], names: Names) ->
     """Those in which some loader was measured at two places of the axis, the most telling first."""
     runs = [configuration for configuration in found if configuration.keys["command"] == "run"]
     made = []
-    for asked in group(runs, lambda each: frozen(without(each.keys, (*axis, *LOADER, *_LEARNT)))).values():
+    for asked in group(runs, lambda each: frozen(without(each.keys, (*axis, *LOADER, *_OF_DATA)))).values():
         measured = [configuration for configuration in asked if configuration.speed]
-        for alike in group(measured, lambda each: frozen(only(each.keys, _LEARNT))).values():
+        for alike in group(measured, lambda each: frozen(only(each.keys, _OF_DATA))).values():
             if len({frozen(only(each.keys, LOADER)) for each in alike}) < len(alike):
                 made.append(_panel(alike, asked, axis, names))
     return by_variety(made, lambda panel: panel.fixed, lambda panel: len(panel.members))

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator
@@ -17,7 +17,7 @@ from loaderbench.report.figures.canvas import GREY, INK, Plot, fitted
 from loaderbench.report.palette import Palette
 from loaderbench.results.statistics import Interval
 
-_FILLS = ((1.0, ""), (0.4, ""), (0.12, "/////"), (0.12, "....."), (0.12, "xxxx"), (0.0, ""))  # opacity, hatch
+_FILLS = ((1.0, ""), (0.4, ""), (0.12, "////"), (0.12, "||||"), (0.12, "xxx"), (0.0, ""))  # strength, hatch
 MOST_VARIANTS = len(_FILLS)
 _REACH = 1.5  # an axis ends at this multiple of the largest value, lest one wide interval flatten the rest
 
@@ -152,8 +152,9 @@ def _row_label(one: Series) -> str:
 
 
 def _fill(colour: str, number: int) -> dict[str, Any]:
-    opacity, hatch = _FILLS[number]
-    return {"facecolor": to_rgba(colour, opacity), "edgecolor": colour, "hatch": hatch, "linewidth": 0.6}
+    strength, hatch = _FILLS[number]
+    tint = tuple(1 - strength * (1 - channel) for channel in to_rgb(colour))  # in SVG, opacity would fade the hatch too
+    return {"facecolor": tint, "edgecolor": colour, "hatch": hatch, "linewidth": 0.6}
 
 
 def _styled(series: Sequence[Series], palette: Palette) -> Iterator[tuple[Series, dict[str, Any]]]:
