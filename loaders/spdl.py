@@ -25,8 +25,8 @@ class Spdl(Adapter):
                 raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
-        # Before the sink: batches being gathered, queued, collated and pinned, and samples around the decoders.
-        return int(knobs["prefetch"]) + 7 + -(-(2 * max(workers, 1) + 3) // batch_size)
+        # Beside the sink, four stages hold a batch each and three queues two; the rest are samples around the decoders.
+        return int(knobs["prefetch"]) + 10 + -(-(2 * max(workers, 1) + 3) // batch_size)
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         return Running(partial(_epoch, spec, PlainFiles(spec), EpochSampler(spec)))
