@@ -57,6 +57,10 @@ class Adapter(ABC):
         """The most decoded batches that can be ready or under way; warm-up outlasts them."""
         return workers * int(knobs.get("prefetch", 2))
 
+    def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
+        """The samples that it holds read but not decoded. A steady window avoids their filling up and running out."""
+        return 0
+
     def decoder(self, spec: LoaderSpec) -> str:
         """Who decodes: the shared decoder, unless the library has its own."""
         return spec.work.decoder

@@ -40,6 +40,9 @@ class HuggingFace(Adapter):
             if knobs[name] < 1:
                 raise UsageError(f"loader.{name} must be at least 1, got {knobs[name]}.")
 
+    def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
+        return max(workers, 1) * int(knobs["shuffle_buffer"]) if knobs["streaming"] else 0
+
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from loaderbench.loaders.parts.huggingface_parquet import write_parquet
 

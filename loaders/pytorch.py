@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from loaderbench.loaders.adapter import Adapter, Support
-from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
 from loaderbench.loaders.package import Package
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
 from loaderbench.loaders.parts.torch_loader import data_loader
+from loaderbench.loaders.spec import LoaderSpec
 
 
 class PyTorch(Adapter):

@@ -25,6 +25,9 @@ class WebDataset(Adapter):
             if knobs[name] < 1:
                 raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
 
+    def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
+        return max(workers, 1) * int(knobs["shuffle_buffer"])
+
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from webdataset import TarWriter
 

@@ -1,5 +1,6 @@
 """What is settled about each configuration before the first trial: its data, its library, and how it is timed."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ def plan_all(configs: Sequence[Config], data_dir: Path) -> list[Plan]:
             installation, refusal = support.installation(config), None
         except (Unsupported, Unavailable) as error:
             installation, refusal = None, causes.of_error(error)
-        plans.append(Plan(config, samples, _method(config), installation, refusal))
+        plans.append(Plan(config, samples, _method(config, samples), installation, refusal))
     return _timed_alike(plans)
 
 
@@ -119,16 +120,19 @@ def _check_task(config: Config, task: str) -> None:
             raise UsageError(f"{choice} is for {needs[choice]}, and dataset={config.dataset.name} is for {task}.")
 
 
-def _method(config: Config) -> Method:
-    if config.loader.name == "custom":
-        queue = guessed_queue(config.workers)
-    else:
-        depth = support.adapter_of(config).queue_depth(config.workers, config.batch_size, config.loader.knobs)
-        queue = Queue(depth, max(config.workers, 1))
+def _method(config: Config, samples: Samples | None) -> Method:
+    queue, length = guessed_queue(config.workers), math.inf
+    if samples:
+        adapter, knobs = support.adapter_of(config), config.loader.knobs
+        depth = adapter.queue_depth(config.workers, config.batch_size, knobs)
+        buffer = math.ceil(adapter.shuffle_buffer(config.workers, knobs) / config.batch_size) if config.shuffle else 0
+        queue = Queue(depth, max(config.workers, 1), buffer=buffer)
+        length = math.ceil(samples.per_epoch / (config.batch_size * config.ranks))
     return Method(
         protocol=config.protocol.name,
         **config.protocol.knobs,
         queue=queue,
+        length=length,
         once=config.cache == "cold" or config.storage.name != "local",
         whole=config.phase == "eval",  # its ranks do not keep in step, and a pass is what one waits for
     )
@@ -139,8 +143,7 @@ def _timed_alike(plans: list[Plan]) -> list[Plan]:
     tightest: dict[object, tuple[int, int]] = defaultdict(lambda: (1, 0))
     for plan in plans:
         if plan.samples and not plan.refusal and plan.method.protocol == "steady" and not plan.method.whole:
-            batches = -(-plan.samples.per_epoch // (plan.config.batch_size * plan.config.ranks))
-            pair = batches, plan.method.queue.epoch_batches
+            pair = int(plan.method.length), plan.method.queue.epoch_batches
             tightest[_reads(plan)] = max(tightest[_reads(plan)], pair, key=lambda pair: pair[1] / pair[0])
     return [replace(plan, method=plan.method.for_batches(*tightest[_reads(plan)])) for plan in plans]
 

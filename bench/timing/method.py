@@ -1,5 +1,6 @@
 """Choosing how a loader is timed, and doing so."""
 
+import math
 from collections.abc import Iterable, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ class Method:
     epochs: int = 2
     batches: int = 10
     queue: Queue
+    length: float = math.inf  # the batches of an epoch on one rank, where that is known
     once: bool = False  # a second epoch would not be like the first: the data is cold, remote, or gone
     whole: bool = False  # `steady` times whole epochs
     warnings: tuple[str, ...] = ()
@@ -39,7 +41,7 @@ class Method:
             method = replace(method, queue=Queue(workers * (loader.prefetch_factor or 0), max(workers, 1), False))
         if isinstance(loader, Sized):
             with suppress(TypeError, NotImplementedError):  # a DataLoader has __len__ even if its dataset has none
-                return method.for_batches(len(loader), method.queue.epoch_batches)
+                return replace(method, length=len(loader)).for_batches(len(loader), method.queue.epoch_batches)
         return method
 
     def run(self, loop: Loop) -> Timing:
@@ -50,7 +52,7 @@ class Method:
         elif self.whole:
             timing = protocols.whole_epochs(loop, self.seconds, self.once)
         else:
-            timing = protocols.steady(loop, self.seconds, self.warmup_s, self.queue, self.once)
+            timing = protocols.steady(loop, self.seconds, self.warmup_s, self.queue, self.once, self.length)
         return replace(timing, warnings=self.warnings + timing.warnings)
 
 

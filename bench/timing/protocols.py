@@ -43,15 +43,18 @@ def cutoff(loop: Loop, batches: int, queue: Queue) -> Timing:
     return Timing("cutoff", [Window(0, 1, len(epoch))], (warning,) if queue.depth * 10 > len(epoch) else ())
 
 
-def steady(loop: Loop, seconds: float, warmup_s: float | None, queue: Queue, once: bool) -> Timing:
-    """A window of about `seconds` after warm-up, over as many epochs as that takes, or `once` within the first."""
+def steady(loop: Loop, seconds: float, warmup_s: float | None, queue: Queue, once: bool, length: float) -> Timing:
+    """A window of about `seconds` after warm-up, over as many epochs as that takes, or `once` within the first.
+
+    `length` is the batches that an epoch should have. It only keeps the window out of the epoch's tail.
+    """
     windows: list[Window] = []
     margin_s, remaining, deadline = seconds / 10, seconds, math.inf
     warmup_s = seconds / 6 if warmup_s is None else warmup_s
     take_steps = _steps_apart if loop.gate else _steps_together
     while True:
         epoch = loop.start_epoch()
-        warm_up, stop, going = take_steps(loop, queue, warmup_s, remaining + 2 * margin_s)
+        warm_up, stop, going = take_steps(loop, queue, warmup_s, remaining + 2 * margin_s, length)
         _require_steps(loop)
         steps = epoch.table()[:stop]
         found = steady_steps(steps["done"], steps["samples"], warm_up, not going, queue, margin_s)
@@ -87,23 +90,33 @@ def too_few_batches(batches: int, needed: int) -> str:
     )
 
 
-def _steps_together(loop: Loop, queue: Queue, warmup_s: float, seconds: float) -> tuple[int, int, bool]:
+def _steps_together(loop: Loop, queue: Queue, warmup_s: float, seconds: float, length: float) -> tuple[int, int, bool]:
     """Warm up, then step for `seconds`. Returns the steps taken by each point, and whether the epoch has more."""
-    going = _first_steps(loop, queue) and loop.run(queue.warm_up_steps - FIRST_STEPS, warmup_s)
-    warm_up = len(loop.epochs[-1])
+    epoch = loop.epochs[-1]
+    if going := _first_steps(loop, queue):
+        for _ in range(queue.buffer):  # while a buffer fills, each sample costs more than one read
+            loop.skip()
+        going = loop.run(queue.warm_up_steps - FIRST_STEPS, warmup_s)
+    warm_up = len(epoch)
     going = going and loop.run(queue.window_steps, seconds)
-    return warm_up, len(loop.epochs[-1]), going
+    if going and loop.team.agree(len(epoch) + len(epoch.spare_ids) > length - queue.tail):
+        going = loop.run(math.inf)  # the tail is counted back from the end
+    return warm_up, len(epoch), going
 
 
-def _steps_apart(loop: Loop, queue: Queue, warmup_s: float, seconds: float) -> tuple[int, int, bool]:
+def _steps_apart(loop: Loop, queue: Queue, warmup_s: float, seconds: float, length: float) -> tuple[int, int, bool]:
     """The same for ranks that keep their own pace: from when the last is warm to when the first stops."""
     gate, epoch = loop.gate, loop.epochs[-1]
     assert gate is not None
-    going = loop.run(queue.warm_up_steps + 2 * gate.barrier.staleness, warmup_s)  # the lead must build up too
+    going = loop.run(
+        queue.warm_up_steps + queue.buffer + 2 * gate.barrier.staleness, warmup_s
+    )  # the lead must build up too
     while going and not gate.all_are_warm():
         going = loop.run()
     warm_up = len(epoch)
     going = going and loop.run(queue.window_steps, seconds)
+    if going and len(epoch) > length - queue.tail:
+        going = loop.run(math.inf)
     if going:
         gate.meet(False, False)
         loop.team.barrier()  # where the ranks whose epoch ended are waiting

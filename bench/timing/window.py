@@ -14,6 +14,12 @@ class Queue:
     depth: int
     burst: int
     declared: bool = True  # or else a guess
+    buffer: int = 0  # batches' worth that it has read and not yet decoded, as in a shuffle buffer
+
+    @property
+    def tail(self) -> int:
+        """An epoch's last batches come cheaply, from a queue and a buffer that nobody refills."""
+        return self.depth + self.buffer
 
     @property
     def warm_up_steps(self) -> int:
@@ -26,8 +32,8 @@ class Queue:
 
     @property
     def epoch_batches(self) -> int:
-        """The fewest with room for a window, after a queue that was drained and before one that runs out."""
-        return max(20, self.warm_up_steps + self.window_steps + 2 * self.depth + self.burst)
+        """The fewest with room for a window, between filling up and running out."""
+        return max(20, self.warm_up_steps + self.window_steps + 2 * self.tail + self.burst)
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ def steady_steps(
     """A window's `first` and `stop` after `warm_up` steps, or None if there is no room for one."""
     usable = len(done)
     if ended:
-        usable -= queue.depth  # the last batches come from a queue that nobody refills
+        usable -= queue.tail
         warm_up = max(queue.warm_up_steps, min(warm_up, usable // 4))
     if usable - warm_up < queue.window_steps:
         return None

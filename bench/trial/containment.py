@@ -23,6 +23,8 @@ def contained(package: Package, access: S3Access | None) -> dict[str, str]:
         direct = f"{_LOOPBACK},{host},.{host}" if host else _LOOPBACK
         proxies = {"http_proxy": _NOWHERE, "https_proxy": _NOWHERE, "all_proxy": _NOWHERE, "no_proxy": direct}
         environment |= proxies | {name.upper(): value for name, value in proxies.items()}
+    elif endpoint and is_loopback(endpoint):
+        environment |= {"http_proxy": "", "HTTP_PROXY": ""}  # not every client heeds no_proxy
     return environment
 
 

@@ -12,8 +12,8 @@ grids:
   - workers: 0,1,2
   - batch_size: 16,128
   - model: none
-  - filter: paper
   - {gpus: 0, ranks: "1,2", workers: 0}
-  - {dataset.samples: 3000, protocol: "cutoff,epochs", protocol.epochs: 1}
-  - {dataset: random_boxes, dataset.samples: 400, batch_size: 4}
+  - {dataset.samples: 4000, protocol: "cutoff,epochs", protocol.epochs: 1}
+  - {dataset.samples: 4000, protocol: epochs, protocol.epochs: 1, filter: paper}
+  - {dataset: random_boxes, dataset.samples: 200, batch_size: 4, protocol: epochs}
   - {dataset.samples: 200, protocol: epochs, storage: "local,minio", network: "aws,wifi"}

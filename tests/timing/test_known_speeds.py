@@ -52,6 +52,17 @@ def test_each_epoch_is_warmed_up_anew(clock):
     assert account.seconds >= 3
 
 
+@pytest.mark.parametrize("seconds", [0.5, 1.6, 2.5, 9])
+def test_a_shuffle_buffer_neither_fills_nor_empties_within_the_window(clock, seconds):
+    def read_and_decode(index):
+        return 0.008 * (2 if index < 50 else 1 if index < 250 else 0) + 0.002
+
+    queue = Queue(1, 1, buffer=50)
+    result = measured(Workers(clock, read_and_decode, samples=3000), clock, queue=queue, length=300, seconds=seconds)
+    assert result.samples_per_s == pytest.approx(1000)
+    assert result.seconds >= 0.95 * seconds
+
+
 def test_cold_data_is_timed_within_its_first_epoch(clock):
     account = account_of(Workers(clock, 0.04, 2, 4, samples=605), clock, queue=Queue(4, 2), once=True)
     assert [window.epoch for window in account.timing.windows] == [0]
