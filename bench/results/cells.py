@@ -25,7 +25,7 @@ def typed_rows(path: Path, sheet: Mapping[int, Mapping[str, str]]) -> list[dict[
     mark = _decimal_mark(path, sheet.values())
     rows = []
     for line, cells in sheet.items():
-        row = {}
+        row: dict[str, Any] = {}
         for column, text in cells.items():
             kind = COLUMNS.get(column, str if column.endswith(_TEXT_KNOBS) else None)
             try:

@@ -113,7 +113,7 @@ def _add(results: Results, folder: ResultFolder, records: Sequence[Any]) -> None
     for record in records:
         if not isinstance(record, dict) or not isinstance(record.get("row"), dict):
             raise UsageError(f"{folder.path / 'trials'} holds a JSON file that is no trial record: move it elsewhere.")
-        row = {"command": "run"} | _filled(record["row"])
+        row: Row = {"command": "run", **_filled(record["row"])}
         _check_version(folder.path, row.get("schema_version", SCHEMA_VERSION))
         if _identity(row) not in results.origins:
             results.origins[_identity(row)] = (folder, record)

@@ -88,7 +88,10 @@ def validation_padding(panel: Panel, names: Names) -> Chart | None:
 
 
 def _speed_along(panel: Panel, names: Names, key: str, title: str, x_label: str) -> Chart:
-    series = _series(panel, lambda each: each.keys[key], lambda _, each: Mark(each.speed and each.speed.interval))
+    def mark(_: Sequence[Configuration], configuration: Configuration) -> Mark:
+        return Mark(configuration.speed.interval if configuration.speed else None)
+
+    series = _series(panel, lambda each: each.keys[key], mark)
     return _chart(title, panel, names, lines(series, x_label, SPEED), _gaps(series))
 
 

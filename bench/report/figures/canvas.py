@@ -9,6 +9,7 @@ from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -32,7 +33,7 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "loaderbench",
 }
 _WIDTH, _EDGE, _DPI = 6.0, 0.15, 150  # inches, inches, dots
-_RULER = RendererAgg(1, 1, _DPI)
+_RULER: RendererBase = RendererAgg(1, 1, _DPI)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
