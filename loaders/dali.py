@@ -23,6 +23,8 @@ class DALI(Adapter):
             "nvidia-libnvcomp-cu13==5.3.0.16",
             "nvidia-nvimgcodec-cu13==0.9.0.20",
             "nvidia-nvjpeg==13.3.2.43",
+            "nvidia-nvjpeg2k-cu13==0.11.0.51",
+            "nvidia-nvtiff-cu13==0.8.0.82",
             "nvtx==0.2.17",
             "optree==0.20.0",
         ),
