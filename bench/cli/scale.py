@@ -108,10 +108,9 @@ def _scale(folder: Path, question: "Question", prefetch: int | None, sample_kb: 
     show("\n".join(words.terminal_table(table, loaders, question)) + "\n")
     for caution in words.cautions(loaders, question):
         log.warning("%s", caution)
-    close = close_up(loaders[0], question)
     try:
         output.save_sheet(folder / "scale.csv", table, question)
-        output.add_to_report(folder, results, table, loaders, close, question)
+        output.add_to_report(folder, results, table, loaders, close_up(loaders[0], question), question)
     except OSError as error:
         raise UsageError(f"Cannot write into {folder} ({error.strerror}): work on a copy of it.") from None
     show(f"Table:  {folder / 'scale.csv'}\nReport: {publish_results(results, folder)}")

@@ -31,7 +31,7 @@ _STYLES: dict[str, Style] = {
     "asp": {"color": "#999933", "linestyle": ":", "marker": "v"},
 }
 _MOST_WORKLOADS, _MOST_LINES = 4, 14
-_ASSUMED = "Replayed from one-rank trials; gradients and the barrier take no time."
+_ASSUMED = "Replayed from one-rank trials; talk between ranks takes no time."
 
 
 def charts(table: Table, loaders: Sequence[Measured], close: CloseUp, question: Question) -> dict[str, Chart]:
@@ -91,7 +91,8 @@ def _efficiencies(
         heights = [table[measured, name, count].efficiency for count in ranks]
         entries += axes.plot(heights, linewidth=1.3, markersize=5, **style)
         short = [place for place, count in enumerate(ranks) if measured.misses_the_tail(count)]
-        axes.plot(heights, markevery=short, markersize=5, markerfacecolor="white", **style | {"linestyle": ""})
+        marks: Style = style | {"linestyle": "", "markerfacecolor": "white"}
+        axes.plot(heights, markevery=short, markersize=5, **marks)
     if any(measured.misses_the_tail(ranks[-1]) for measured, _, _ in lines):
         text = f"open: under {BATCHES_PER_RANK} batches a rank"
         entries.append(Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="white", label=text))
@@ -105,9 +106,9 @@ def _progress(close: CloseUp, question: Question) -> Chart:
         entries: list[Artist] = []
         for name, training in close.trainings.items():
             steps = sorted(training.completed)
-            style = _STYLES[name] | {"marker": "", "label": label(name, question)}
+            style = _curve(name, label(name, question))
             entries += axes.step([steps[0], *steps], np.linspace(0, 1, len(steps) + 1), where="post", **style)
-        axes.set(xlabel=f"Steps completed after {amount(close.seconds)} s", ylabel="Ranks with no more steps")
+        axes.set(xlabel=f"Steps completed after {amount(close.seconds)} s", ylabel="Ranks with at most that many")
         axes.set(xlim=(0, 1.03 * axes.get_xlim()[1]), ylim=(0, 1.03))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -145,7 +146,7 @@ def _error(close: CloseUp, question: Question) -> Chart:
         entries: list[Artist] = []
         for name, training in close.trainings.items():
             text = label(name, question) + (", diverged" if training.errors[-1] >= DIVERGED else "")
-            entries += axes.plot(training.times, training.errors, **_STYLES[name] | {"marker": "", "label": text})
+            entries += axes.plot(training.times, training.errors, **_curve(name, text))
         axes.set(xlabel="Seconds", ylabel="Distance from the true weights", yscale="log", xlim=(0, close.seconds))
         axes.set_ylim(bottom=min(axes.get_ylim()[0], 0.1))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -159,6 +160,10 @@ def _error(close: CloseUp, question: Question) -> Chart:
     )
     note += "." if question.cluster.step_ms else ", so without --step-ms staleness costs next to nothing."
     return _close_chart("training error against time", note, close, question, draw)
+
+
+def _curve(name: str, text: str) -> Style:
+    return _STYLES[name] | {"marker": "", "label": text}
 
 
 def _close_chart(title: str, note: str, close: CloseUp, question: Question, draw: Draw) -> Chart:

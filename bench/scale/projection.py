@@ -81,7 +81,7 @@ def project_all(loaders: Sequence[Measured], question: Question) -> Table:
 def close_up(measured: Measured, question: Question) -> CloseUp:
     feed, cluster = measured.feed, question.cluster
     steps, alone = max(question.steps_for(feed, cluster.ranks) // 2, 5), speed_alone(feed, cluster)
-    sampled = [name for name in question.barriers if name in ("pbsp", "pssp")]
+    sampled = [name for name in question.barriers if name in ("pbsp", "pssp")][:1]  # a large β is slow to replay
     samples = sorted({min(sample, cluster.ranks - 1) for sample in SAMPLES})
     by_sample: dict[str, dict[int, Projection]] = {name: {} for name in sampled}
     trainings = {}

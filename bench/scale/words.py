@@ -12,8 +12,8 @@ from loaderbench.scale.projection import Question, Table
 LABELS = {"bsp": "BSP", "ssp": "SSP", "asp": "ASP", "pbsp": "pBSP", "pssp": "pSSP"}
 MODEL = (
     "These are projections, not measurements. Each rank replays the batch times of a one-rank trial from a random "
-    "place, through a prefetch queue. Every rank has as many cores as that trial had, and neither gradients nor the "
-    "barrier take any time. Efficiency is speed over that of as many undisturbed ranks that never wait for each other."
+    "place, through a prefetch queue. Every rank has as many cores as that trial had, and talk between ranks "
+    "takes no time. Efficiency is speed over that of as many undisturbed ranks that never wait for each other."
 )
 
 
