@@ -18,6 +18,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml pins.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint pins.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q bench datasets loaders
 	touch $@
 
 test: setup
@@ -31,4 +32,4 @@ lint: .venv/installed typing-tree
 # mypy does not follow setuptools' mapping of four folders to one package, so it reads a tree of links.
 typing-tree:
 	@rm -rf $(TYPING) && mkdir -p $(TYPING)
-	@for path in bench/* conf datasets loaders; do ln -s ../../../$$path $(TYPING)/; done
+	@for path in bench/[a-z]* bench/__init__.py conf datasets loaders; do ln -s ../../../$$path $(TYPING)/; done

@@ -66,7 +66,7 @@ class Adapter(ABC):
         return spec.work.decoder
 
     def pixel_tolerance(self, spec: LoaderSpec) -> float:
-        """The mean difference from the shared work that `verify` allows in an image, in 255ths."""
+        """The mean difference from the shared work that `verify` allows, in 255ths."""
         return 2.0
 
     def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:

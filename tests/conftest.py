@@ -7,6 +7,7 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.config.settings import RunOptions
 from loaderbench.results.folder import ResultFolder
+from loaderbench.sweep.host import LOCK_VARIABLE
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep
 
@@ -18,6 +19,12 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     MINIO_UPDATE="off",
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_host_lock(tmp_path_factory):
+    """Tests time nothing, so those of parallel workers need not take turns."""
+    os.environ[LOCK_VARIABLE] = str(tmp_path_factory.mktemp("lock"))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.work import CUTOUT, Batch, Sample, Work
 
 _BOX_TOLERANCE = 0.05  # pixels
+_SINGLE_IMAGE_SLACK = 2.0  # in 255ths: decoders part most on the few most detailed images
 _ZERO = 0.02  # a square cut out before normalising is filled with the mean, rounded to 8 bits
 
 
@@ -30,12 +32,13 @@ class ContentAudit:
         self.data, self.work, self.batch_size, self.tolerance = data, work, batch_size, tolerance
         self.reference = replace(work, augment=False, decoder="pil", witness=False)
         self.std = torch.from_numpy(work.mean_and_std[1])[:, None, None]
-        self.problems: dict[str, str] = {}  # the first of each kind
+        self._problems: dict[str, str] = {}
+        self._differences: list[float] = []
         self.augmentations: list[Augmentation] = []
 
     def __call__(self, batch: Batch) -> None:
         if problem := layout_problem(batch, self.work, self.batch_size):
-            self.problems.setdefault("layout", problem)
+            self._problems.setdefault("layout", problem)
             return
         seen = Augmentation(draws=[int(draw) for draw in batch.get("draw", ())])
         self.augmentations.append(seen)
@@ -52,14 +55,22 @@ class ContentAudit:
             elif self.work.task == "classification" and self.work.transform == "paper":
                 seen.choices.append(self._check_flip_and_cutout(id, image, expected["image"]))
 
+    def found(self) -> list[str]:
+        """The first problem of each kind."""
+        if self._differences and not (mean := fmean(self._differences)) <= self.tolerance:
+            self._problems.setdefault(
+                "pixels", f"The pixels differ from the source's by {mean:.1f}/255, above {self.tolerance:g}."
+            )
+        return list(self._problems.values())
+
     def _check_target(self, id: int, batch: Batch, row: int, expected: Sample) -> None:
         name = "label" if self.work.task == "classification" else "labels"
         label, wanted = _listed(batch[name][row]), _listed(expected[name])
         if label != wanted:
-            self.problems.setdefault("label", f"Sample {id} has {name} {label}, and the source {wanted}.")
+            self._problems.setdefault("label", f"Sample {id} has {name} {label}, and the source {wanted}.")
         if self.work.task == "detection" and not self._boxes_fit(batch["boxes"][row].cpu(), expected["boxes"]):
             boxes = [_listed(boxes.round(decimals=1)[:3]) for boxes in (batch["boxes"][row], expected["boxes"])]
-            self.problems.setdefault("boxes", f"Sample {id} has boxes {boxes[0]}, and the source {boxes[1]}.")
+            self._problems.setdefault("boxes", f"Sample {id} has boxes {boxes[0]}, and the source {boxes[1]}.")
 
     def _boxes_fit(self, boxes: torch.Tensor, expected: torch.Tensor) -> bool:
         if boxes.shape != expected.shape or boxes.dtype != expected.dtype:
@@ -76,7 +87,7 @@ class ContentAudit:
         square = [min(CUTOUT, side) for side in image.shape[1:]]
         blank_share = torch.nn.functional.avg_pool2d(blank.float(), square, stride=1)
         if blank_share.max() < 0.999:
-            self.problems.setdefault("cutout", f"Sample {id} has no {CUTOUT}-pixel cutout.")
+            self._problems.setdefault("cutout", f"Sample {id} has no {CUTOUT}-pixel cutout.")
         plain, flipped = (self._difference(image, torch.where(blank, image, x)) for x in (expected, expected.flip(-1)))
         self._check_pixels(id, min(plain, flipped))
         return flipped < plain, int(blank_share.argmax())
@@ -87,11 +98,10 @@ class ContentAudit:
         return float(((own - expected).abs() * self.std).mean() * 255) if own.shape == expected.shape else float("inf")
 
     def _check_pixels(self, id: int, difference: float) -> None:
-        if not difference <= self.tolerance:
-            problem = (
-                f"Sample {id}'s pixels differ from the source's by {difference:.1f}/255, above {self.tolerance:g}."
-            )
-            self.problems.setdefault("pixels", problem)
+        self._differences.append(difference)
+        if not difference <= self.tolerance + _SINGLE_IMAGE_SLACK:
+            problem = f"Sample {id}'s pixels differ from the source's by {difference:.1f}/255."
+            self._problems.setdefault("pixels", problem)
 
 
 def _listed(value: Any) -> Any:

@@ -44,7 +44,8 @@ def checked(key: str, value: Any, default: Any) -> Any:
         return value
     if kind is float and type(value) is int:
         value = float(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    is_of_kind = type(value) is kind
+    if not is_of_kind or (kind is float and not math.isfinite(value)):
         raise UsageError(f"{key} must be {_WORDS.get(kind or str)}, not {value!r}.")
     if kind in (int, float) and value < (least := _AT_LEAST.get(key, min(0, default or 0))):
         raise UsageError(f"{key} must be at least {least}, not {value:g}.")

@@ -16,7 +16,7 @@ def images_and_labels(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         images, labels = (*batch, None)[:2]
     else:
         images, labels = batch, None
-    if not hasattr(images, "shape") or len(images.shape) < 2:
+    if len(getattr(images, "shape", ())) < 2:
         raise UsageError("A model needs batches of images: a tensor, (images, labels), or a dict of image and label.")
     images = torch.as_tensor(images).float()
     labels = torch.zeros(len(images)) if labels is None else torch.as_tensor(labels)

@@ -3,13 +3,14 @@
 import fcntl
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.trial.client import ForkServer
+
+LOCK_VARIABLE = "LOADERBENCH_LOCK_DIR"
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Host:
         if self._is_held:
             yield
             return
-        folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
+        folder = os.open(os.environ.get(LOCK_VARIABLE, "/tmp"), os.O_RDONLY)  # not TMPDIR, which differs between jobs
         try:
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)

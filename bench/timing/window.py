@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from loaderbench.timing.epoch import Floats
 
 FIRST_STEPS = 3  # a model compiles, tunes and allocates in these
@@ -80,4 +82,4 @@ def _lateness(done: Floats, samples: Floats, start: int, end: int) -> Floats:
     """How far each step is behind an even pace. It peaks at the same point of every burst: its first batch."""
     delivered = samples.cumsum()
     pace: float = (done[end] - done[start]) / max(delivered[end] - delivered[start], 1)
-    return done - done[0] - delivered * pace
+    return np.asarray(done - done[0] - delivered * pace)

@@ -31,6 +31,13 @@ def of_error(error: BaseException, prefix: str = "") -> Outcome:
     return Outcome("failed", _with_remedy(prefix + text, f"{text} {error.__cause__ or ''}"))
 
 
+def of_lost_batch(log: str) -> str | None:
+    """A worker that cannot hand a batch over only prints why, and its loader then waits for ever."""
+    if found := re.search(r'queues\.py", line \d+, in _feed\n(?: .*\n)*(.+)', log):
+        return _with_remedy(f"A worker could not hand over a batch: {found[1]}", found[1])
+    return None
+
+
 def of_exit(who: str, code: int) -> str:
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code} before it was done"
     return _with_remedy(f"{who} {how}.", how)

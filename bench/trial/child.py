@@ -41,9 +41,7 @@ def main(request: Request, rank: int, scratch: Path, pulse: Any, port: int) -> N
             device = _device(local_rank) if isinstance(job, TrialJob) and job.config.gpus else torch.device("cpu")
             team = _join(request.ranks, rank, scratch, device)
             seat = Seat(team, device, local_ranks, len(request.ranks.here), scratch, pulse, cleanup)
-            outcome: Outcome = factory.load(
-                request.task if ":" in request.task else f"loaderbench.trial.{request.task}:run"
-            )(job, seat)
+            outcome: Outcome = factory.load(request.task)(job, seat)
         except BaseException as error:
             traceback.print_exc()
             outcome = causes.of_error(error, f"Rank {rank}: " if request.ranks.size > 1 else "")

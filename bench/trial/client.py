@@ -62,10 +62,9 @@ class ForkServer:
             return
         self._connection.close()
         self._output.close()
-        if self._is_ready:
-            self._process.terminate()  # it ends the trial's tree and removes its files
+        if self._is_ready:  # it now ends the trial's tree and removes its files
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(10)
+                self._process.wait(30)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

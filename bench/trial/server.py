@@ -5,6 +5,7 @@ It never touches CUDA or imports a loader library. It ends, with all beneath it,
 
 import gc
 import importlib
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -32,6 +33,7 @@ def main() -> None:
         connection.send(True)
         while True:
             connection.send(supervise(connection.recv(), connection))
+    os._exit(0)  # unloading torch would keep the sweep waiting for a second
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from loaderbench.trial.job import Outcome, Request
 from loaderbench.trial.tree import Census, census, own_tree
 
 _POLL_S = 0.02
-_LOG_BYTES = 1_000_000
+_STALL_S = 3
+_LOG_BYTES = 200_000
 _CENSUS_SHARE = 0.005  # of one core; reading page tables is slow, and the trial needs the CPU
 
 
 def supervise(request: Request, sweep: Connection) -> Outcome:
-    scratch = Path(tempfile.mkdtemp(prefix="loaderbench-"))
+    # Workers put their sockets in it, and a socket's path has at most 104 bytes.
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= 50
+    scratch = Path(tempfile.mkdtemp(prefix="loaderbench-", dir=None if is_short else "/tmp"))
     pulse = memoryview(mmap.mmap(-1, 8)).cast("d")  # shared with the forks; any change is progress
     port = _free_port()
     try:
@@ -48,6 +51,7 @@ def _watch(
 ) -> Outcome:
     running, peak = dict(ranks), Census()
     last_progress, last_pulse, last_size = time.monotonic(), 0.0, 0
+    last_look = last_progress
     next_census = last_progress + 0.25
     while running:
         if sweep.poll(_POLL_S):
@@ -58,6 +62,10 @@ def _watch(
         now = time.monotonic()
         if pulse[0] != last_pulse:
             last_progress, last_pulse = now, pulse[0]
+        elif now - max(last_progress, last_look) > _STALL_S:
+            if cause := causes.of_lost_batch(_tail(scratch / child.LOG)):
+                return Outcome("failed", cause)
+            last_look = now
         elif now - last_progress > request.timeout_s:
             if request.watched is None or last_size == (last_size := _size(request.watched)):
                 return _timeout(request, running)

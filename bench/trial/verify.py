@@ -47,10 +47,10 @@ def _audit_library(subject: Library, data: Prepared) -> tuple[Ranks, IdAudit]:
         plain = replace(work, augment=False, factory=None, transform="none" if work.factory else work.transform)
         ranks, content = _read_content(subject, data, plain, 1)
         first_pass = subject.audit(ranks)
-        found += content.problems.values()
+        found += content.found()
     ranks, content = _read_content(subject, data, replace(work, witness=work.is_random), 2)
     audit = subject.audit(ranks)
-    found += content.problems.values()
+    found += content.found()
     if work.is_random:
         batches = [batch for own in team.all_gather(content.augmentations) for batch in own]
         found.append(randomness.augmentation_problem(batches, work.size))

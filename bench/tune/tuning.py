@@ -54,7 +54,7 @@ class Tuning:
         deadline = time.monotonic() + 60 * self.budget.minutes
 
         def measure(settings: Sequence[Setting]) -> list[float]:
-            trials, rows = [], []
+            trials, rows = [], list[Row]()
             for setting in settings:
                 trials.append(trial_of("run", self._plans[setting], visits[setting]))
                 visits[setting] += 1
@@ -90,4 +90,4 @@ class Tuning:
             return None
         if not all(row["status"] == "ok" for row in new):
             return Interval(0.0)
-        return ratio(*(Sample.of([row["samples_per_s"] for row in own]) for own in (new, old)))
+        return ratio(Sample.of([row["samples_per_s"] for row in new]), Sample.of([row["samples_per_s"] for row in old]))

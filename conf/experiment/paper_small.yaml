@@ -5,13 +5,13 @@ common:
   dataset.samples: 16000
   dataset.image_size: 64
   model: emulated
-  model.step_ms: 10
+  model.step_ms: 5
   protocol.seconds: 1
+  loader.jit_cache: true  # FFCV would spend most of the half hour compiling; its init_s is then too short
   repeats: 3
 grids:
   - workers: 0,1,2
-  - batch_size: 16,128
-  - model: none
+  - {batch_size: "16,64,128", model: none}
   - {gpus: 0, ranks: "1,2", workers: 0}
   - {dataset.samples: 4000, protocol: "cutoff,epochs", protocol.epochs: 1}
   - {dataset.samples: 4000, protocol: epochs, protocol.epochs: 1, filter: paper}

@@ -10,6 +10,8 @@ from commands import BROKEN
         ("LosesAShard", "", "34 samples were missing"),
         ("DropsAsDeclared", "", "34 samples were missing"),  # on one rank nothing may be dropped
         ("SwapsChannels", "", "pixels differ"),
+        ("Brightens", "transform=none", "differ from the source's by 3.0/255"),
+        ("SpoilsOneImage", "transform=none", "Sample 7's pixels differ"),
         ("ShiftsLabels", "", "has label"),
         ("ShiftsBoxes", "dataset=random_boxes dataset.samples=21", "has boxes"),
         ("IgnoresTheFilter", "filter=paper", "outside the filter"),

@@ -21,6 +21,16 @@ class SwapsChannels(Altered):
         return {"image": batch["image"].flip(1)}
 
 
+class Brightens(Altered):
+    def alter(self, batch):
+        return {"image": batch["image"] + 3 / 255}
+
+
+class SpoilsOneImage(Altered):
+    def alter(self, batch):
+        return {"image": batch["image"] + (batch["id"] == 7)[:, None, None, None] * 5 / 255}
+
+
 class ShiftsLabels(Altered):
     def alter(self, batch):
         return {"label": batch["label"].roll(1)}

@@ -20,7 +20,7 @@ def own(name):
 
 
 def start(arguments, folder, **environment):
-    (folder / "tmp").mkdir(exist_ok=True)
+    (folder / "tmp").mkdir(exist_ok=True)  # a long path, as on many clusters
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "TMPDIR": str(folder / "tmp")} | environment
     command = [str(BIN / "loaderbench"), *shlex.split(arguments)]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -38,7 +38,7 @@ def rows_of(folder):
         return list(csv.DictReader(file))
 
 
-def eventually(condition, seconds=300):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "It never happened"

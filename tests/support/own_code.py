@@ -50,6 +50,7 @@ def note_pid(pid):
 
 def hangs(spec):
     """With a grandchild that has left its process group."""
+    Path(os.environ["PID_FILE"]).with_suffix(".scratch").write_text(os.environ["TMPDIR"])
     note_pid(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
     note_pid(os.getpid())
     note_pid(os.getppid())
@@ -87,6 +88,10 @@ def worker_dies_by(number):
 
 
 worker_is_killed, worker_lacks_shared_memory = worker_dies_by(signal.SIGKILL), worker_dies_by(signal.SIGBUS)
+
+
+def worker_cannot_hand_over(spec):
+    return DataLoader(range(99), num_workers=1, collate_fn=lambda batch: (item for item in batch))
 
 
 def kills_the_fork_server(spec):

@@ -1,11 +1,14 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from commands import OWN_CODE, eventually, is_running, loaderbench, own, rows_of, start
+from commands import BIN, OWN_CODE, eventually, is_running, loaderbench, own, rows_of, start
+from loaderbench.sweep.host import Host
 
 SMALL = "dataset.samples=50 dataset.image_size=16 gpus=0"
 
@@ -21,7 +24,6 @@ def test_a_sweep_runs_in_rounds_and_ends_with_its_answer(tmp_path):
     assert str(out.resolve() / "report.html") in done.stdout
     assert {"summary.csv", "machine.json", "report.html"} <= {path.name for path in out.iterdir()}
     assert list(out.glob("figures/*workers*.png"))
-    assert not list((tmp_path / "tmp").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -69,13 +71,34 @@ def test_an_interrupted_sweep_leaves_nothing_running_and_resumes(tmp_path, how):
     os.killpg(process.pid, how)
     assert "Traceback" not in process.communicate()[1]
     eventually(lambda: not any(map(is_running, map(int, pids.read_text().split()))))
-    assert not list((tmp_path / "tmp").iterdir())
+    assert not Path(pids.with_suffix(".scratch").read_text()).exists()
     kept = {path: path.read_text() for path in (tmp_path / "out" / "trials").iterdir()}
     assert len(kept) == 2
 
     assert loaderbench(command, tmp_path).returncode == 0
     assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok"] * 3
     assert kept == {path: path.read_text() for path in kept}
+
+
+def test_a_trial_waits_while_another_sweep_has_the_host(tmp_path):
+    with Host() as host, host.exclusively():
+        process = start(f"run {own('healthy')} protocol=epochs repeats=1 out=out", tmp_path)
+        assert any("Waiting for another sweep" in line for line in process.stderr)
+        assert not list((tmp_path / "out" / "trials").iterdir())
+    process.communicate()
+    assert process.returncode == 0
+
+
+def test_a_small_dev_shm_is_named_with_its_remedy(tmp_path):
+    in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    mount = "mount -t tmpfs -o size=1m none /dev/shm"
+    if not shutil.which("unshare") or subprocess.run([*in_namespace, mount], capture_output=True).returncode:
+        pytest.skip("This machine allows no mount namespace")
+    keys = "gpus=0 dataset.samples=20 batch_size=10 protocol=epochs repeats=1 data_dir=data out=out"
+    subprocess.run([*in_namespace, f'{mount} && "$0" run {keys}', BIN / "loaderbench"], cwd=tmp_path)
+    (row,) = rows_of(tmp_path / "out")
+    assert row["status"] == "failed"
+    assert "enlarge /dev/shm" in row["message"]
 
 
 def test_prepare_builds_the_data_and_no_results(tmp_path):

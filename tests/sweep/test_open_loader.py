@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torchvision  # noqa: F401  # its import sets a variable of torch's own
 
 import loaderbench
 from commands import OWN_CODE

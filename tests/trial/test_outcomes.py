@@ -75,6 +75,7 @@ def test_trials_start_clean(trials, results):
         ("is_killed", "memory ran out"),
         ("worker_is_killed", "memory ran out"),
         ("worker_lacks_shared_memory", "enlarge /dev/shm"),
+        ("worker_cannot_hand_over", "hand over a batch: TypeError: cannot pickle"),
         ("runs_out_of_files", "ulimit -n"),
         ("fills_the_disk", "disk is full"),
         ("no_such_function", "has no function"),
