@@ -25,7 +25,7 @@ def trial_s(keys: str) -> float:
     with trials() as run:
         run(keys)
         began = time.monotonic()
-        rows = run(f"{keys} repeats=20")
+        rows = run(f"{keys} repeats=10")
         return float(time.monotonic() - began - sum(row["total_s"] for row in rows)) / len(rows)
 
 
@@ -38,7 +38,7 @@ def help_s() -> float:
 def main() -> int:
     image = torch.zeros(64, 3, 32, 32)
     audited = [{"id": ids, "image": image} for ids in torch.arange(64 * BATCHES).split(64)]
-    real = "dataset.samples=2000 dataset.image_size=32 protocol=epochs protocol.epochs=1"
+    real = "dataset.samples=500 dataset.image_size=32 protocol=epochs protocol.epochs=1"
     figures = [
         ("Loop, a batch of (images, labels)", loop_us([(image, image)] * BATCHES), 5, "µs"),
         ("Loop, a batch with 64 ids to copy", loop_us([*audited]), 5, "µs"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class Work:
     factory: str | None = None
     witness: bool = False  # add a random `draw` to each sample, by which `verify` sees workers that share a seed
 
-    @property
+    @cached_property
     def is_random(self) -> bool:
         return self.augment and self.transform != "none"
 
@@ -61,6 +61,11 @@ class Work:
     def mean_and_std(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """What is subtracted from pixels of 0..1, and what they are then divided by."""
         return (np.zeros_like(MEAN), np.ones_like(STD)) if self.transform == "none" else (MEAN, STD)
+
+    @cached_property
+    def _scale_and_shift(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        mean, std = self.mean_and_std
+        return (1 / (255 * std))[:, None, None], (mean / std)[:, None, None]
 
     def sample(self, id: int, encoded: bytes, label: int, boxes: Boxes, box_labels: Ints) -> Sample:
         """Decode and transform. Classification ignores the boxes, and detection the label."""
@@ -93,7 +98,7 @@ class Work:
         """The part of the image to keep, given four uniform draws."""
         if self.task == "detection" and self.is_random:
             return geometry.box_safe(image, boxes, draws)
-        if self.task == "detection" or self.rect:
+        if self.task == "detection" or self.rect or (image == self.size and self.transform != "imagenet"):
             return geometry.whole(image)
         if self.transform != "imagenet":
             return geometry.centre(image, self.size)
@@ -107,18 +112,18 @@ class Work:
         own = Size(*picture.shape[1:]) if isinstance(picture, torch.Tensor) else Size(picture.height, picture.width)
         crop = self.crop(own, boxes, draws)
         size = geometry.fit_within(own, self.size) if self.rect else self.size
-        if own != size or crop != geometry.whole(own):
+        if own != size or crop[2:] != own:
             picture = functional.resized_crop(picture, *crop, list(size))
         # From here on numpy, which uses one thread whatever a model in the same process has set.
         pixels = picture.numpy() if isinstance(picture, torch.Tensor) else np.asarray(picture).transpose(2, 0, 1)
         image = (pixels[:, :, ::-1] if flip else pixels).astype(np.float32, order="C")
-        mean, std = self.mean_and_std
-        image *= (1 / (255 * std))[:, None, None]
-        image -= (mean / std)[:, None, None]
+        image *= self._scale_and_shift[0]
+        image -= self._scale_and_shift[1]
         if self.task == "detection":
             boxes = geometry.move_boxes(boxes, crop, size, flip)
         elif self.is_random and self.transform == "paper":
-            top, left = (int(draw * max(0, side - CUTOUT + 1)) for draw, side in zip(draws, size, strict=False))
+            top = int(draws[0] * max(0, size.height - CUTOUT + 1))
+            left = int(draws[1] * max(0, size.width - CUTOUT + 1))
             image[:, top : top + CUTOUT, left : left + CUTOUT] = 0
         return torch.from_numpy(image), boxes
 

@@ -1,7 +1,8 @@
 """Counting the samples of a batch and copying its ids. The first batch decides how, so later ones cost little."""
 
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
+from ctypes import c_char
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,16 +40,31 @@ def _reader(batch: Any, count: Count) -> Read:
         return lambda batch: (count(batch), batch["id"].clone())  # reading it would wait for the device
     if isinstance(ids, np.ndarray):
         return lambda batch: (count(batch), batch["id"].copy())
+    if str(getattr(ids, "dtype", "")) == "torch.int64":
+        return partial(_read_with_raw_ids, count, ids.dtype)
     if hasattr(ids, "tolist"):
         return lambda batch: (count(batch), batch["id"].tolist())
     return lambda batch: (count(batch), list(batch["id"]))
 
 
+def _read_with_raw_ids(count: Count, int64: Any, batch: Any) -> tuple[int, Any]:
+    """The usual case. Each of torch's own ways to copy a small tensor costs more than all the rest of the loop."""
+    ids = batch["id"]
+    if ids.dtype is int64 and ids.is_cpu and ids.is_contiguous():
+        return count(batch), (c_char * ids.nbytes).from_address(ids.data_ptr()).raw
+    return count(batch), ids.tolist()
+
+
 def joined_ids(copies: Iterable[Any]) -> NDArray[Any]:
     """The ids of many batches, as one array."""
-    lists = (copy.tolist() if hasattr(copy, "tolist") else copy for copy in copies if copy is not None)
-    ids = np.array(list(chain.from_iterable(lists)))
-    return ids.reshape(-1) if len(ids) else np.zeros(0, np.int64)
+    arrays = [_as_array(copy) for copy in copies if copy is not None and len(copy)]
+    return np.concatenate(arrays, axis=None) if arrays else np.zeros(0, np.int64)
+
+
+def _as_array(copy: Any) -> NDArray[Any]:
+    if isinstance(copy, bytes):
+        return np.frombuffer(copy, np.int64)
+    return np.asarray(copy.cpu() if getattr(copy, "is_cuda", False) else copy)
 
 
 def _counter(batch: Any, batch_size: int | None) -> Count:

@@ -60,7 +60,15 @@ def test_an_iterator_is_read_once():
         loaderbench.measure(iter([IMAGES] * 3), protocol="epochs", epochs=2)
 
 
-@pytest.mark.parametrize("buffer", [np.zeros(4, np.int64), torch.zeros(4, dtype=torch.int64)])
+@pytest.mark.parametrize(
+    "buffer",
+    [
+        np.zeros(4, np.int64),
+        torch.zeros(4, dtype=torch.int64),
+        torch.zeros(8, dtype=torch.int64)[::2],
+        torch.zeros(4, dtype=torch.int32),
+    ],
+)
 def test_ids_survive_a_reused_buffer(buffer):
     def batches():
         for first in range(0, 20, 4):
