@@ -46,7 +46,7 @@ def main() -> int:
 
         began = time.monotonic()
         tuning = Tuning(axes, Budget(trials=24), sweep.plan)
-        tuned = tuning.run(lambda trials: sweep.run(trials, ResultFolder(Path(out))), repeats=3, at_once=24)
+        tuned = tuning.run(lambda trials: sweep.run(trials, ResultFolder(Path(out))), repeats=3)
         tune_s, began = time.monotonic() - began, time.monotonic()
         top = best(sweep, grid, repeats=1, keep=5)
         grid_s = time.monotonic() - began

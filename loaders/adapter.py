@@ -37,6 +37,7 @@ class Adapter(ABC):
     supports: ClassVar[Support]
     format: ClassVar[str] = PLAIN_FILES  # a name for what `write` writes; change it when the layout changes
     format_knobs: ClassVar[tuple[str, ...]] = ()  # the knobs that `write` reads
+    positive_knobs: ClassVar[tuple[str, ...]] = ()  # those, beside `prefetch` and `shard_size`, that cannot be 0
     knobs: ClassVar[Knobs] = {}  # the defaults of an adapter from another package; ours are in conf/loader/
 
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:

@@ -33,6 +33,7 @@ class DALI(Adapter):
         environment={"AWS_EC2_METADATA_DISABLED": "true"},
     )
     supports = Support(filter="index")
+    positive_knobs = ("reader_prefetch",)
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         refuse_foreign_work("DALI", spec.work)
@@ -44,9 +45,6 @@ class DALI(Adapter):
         return RankLoader(spec)
 
     def check(self, knobs: Knobs) -> None:
-        for name in ("prefetch", "reader_prefetch"):
-            if knobs[name] < 1:
-                raise UsageError(f"DALI's queues hold at least one batch: set loader.{name} to 1 or more.")
         if knobs["hw_decoder_load"] > 1:
             raise UsageError("loader.hw_decoder_load is a share of the images: set it between 0 and 1.")
 

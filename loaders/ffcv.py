@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -36,10 +35,6 @@ class FFCV(Adapter):
         from loaderbench.loaders.parts.ffcv_loader import RankLoader
 
         return RankLoader(spec)
-
-    def check(self, knobs: Knobs) -> None:
-        if knobs["prefetch"] < 1:
-            raise UsageError("FFCV would overwrite batches that are still unread: set loader.prefetch to 1 or more.")
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
         return int(knobs["prefetch"]) + 1

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -36,10 +35,6 @@ class Hub(Adapter):
     supports = Support(filter="scan")
     format = "hub"
     format_knobs = ("shard_size",)
-
-    def check(self, knobs: Knobs) -> None:
-        if knobs["shard_size"] < 1:
-            raise UsageError(f"loader.shard_size must be at least 1, not {knobs['shard_size']}.")
 
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         import hub

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
+from loaderbench.datasets.errors import Unavailable, Unsupported
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -32,13 +32,9 @@ class HuggingFace(Adapter):
         },
     )
     supports = Support(filter="query")
+    positive_knobs = ("row_group_size", "shuffle_buffer", "interleave")
     format = "parquet"
     format_knobs = ("shard_size", "row_group_size")
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("shard_size", "row_group_size", "shuffle_buffer", "interleave", "prefetch"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, got {knobs[name]}.")
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"]) if knobs["streaming"] else 0

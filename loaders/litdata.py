@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import Unsupported, UsageError
+from loaderbench.datasets.errors import Unsupported
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -23,13 +23,9 @@ class LitData(Adapter):
         },
     )
     supports = Support(filter="index")
+    positive_knobs = ("max_pre_download",)
     format = "litdata"
     format_knobs = ("shard_size",)
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("shard_size", "prefetch", "max_pre_download"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, got {knobs[name]}.")
 
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from litdata.streaming import Cache

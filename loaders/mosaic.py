@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.datasets.errors import unknown
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -34,13 +34,11 @@ class Mosaic(Adapter):
         environment={"HF_HUB_OFFLINE": "1"},
     )
     supports = Support(filter="index")
+    positive_knobs = ("shuffle_buffer", "predownload")
     format = "mds"
     format_knobs = ("shard_size",)
 
     def check(self, knobs: Knobs) -> None:
-        for name in ("shard_size", "shuffle_buffer", "predownload", "prefetch"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
         if knobs["shuffle_algo"] not in SHUFFLES:
             raise unknown("loader.shuffle_algo", knobs["shuffle_algo"], SHUFFLES)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from loaderbench.datasets.errors import Unsupported, UsageError
 from loaderbench.datasets.location import S3Access
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.adapter import Adapter, Support
 from loaderbench.loaders.package import Package
 from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
 from loaderbench.loaders.parts.torch_loader import data_loader
@@ -21,11 +21,7 @@ class S3Torch(Adapter):
         environment={"AWS_EC2_METADATA_DISABLED": "true"},
     )
     supports = Support(filter="index", local=False, ordered=True)
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("prefetch", "throughput_target_gbps", "max_attempts"):
-            if knobs[name] <= 0:
-                raise UsageError(f"loader.{name} must be above 0, not {knobs[name]}.")
+    positive_knobs = ("throughput_target_gbps", "max_attempts")
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         access = spec.location.s3

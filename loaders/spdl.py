@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
 from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
@@ -18,11 +17,7 @@ class Spdl(Adapter):
         "spdl", modules=("spdl.pipeline",), requirements=("spdl==0.8.0", "spdl-core==0.8.0", "spdl-io==0.8.0")
     )
     supports = Support(filter="index", ordered=True)
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("prefetch", "downloads"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
+    positive_knobs = ("downloads",)
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
         # Beside the sink, four stages hold a batch each and three queues two; the rest are samples around the decoders.

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -30,11 +29,6 @@ class Squirrel(Adapter):
     supports = Support(filter="scan")
     format = "squirrel"
     format_knobs = ("shard_size",)
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("shard_size", "prefetch"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.datasets.errors import unknown
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
 from loaderbench.loaders.parts.indexed import EpochSampler, PlainFiles
@@ -26,8 +26,6 @@ class TorchData(Adapter):
     def check(self, knobs: Knobs) -> None:
         if knobs["method"] not in METHODS:
             raise unknown("loader.method", knobs["method"], METHODS)
-        if knobs["prefetch"] < 1:
-            raise UsageError(f"loader.prefetch must be at least 1, not {knobs['prefetch']}.")
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
         # The mapper holds two batches for each worker, and PinMemory one.

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.errors import UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
@@ -17,13 +16,9 @@ from loaderbench.loaders.spec import LoaderSpec
 class WebDataset(Adapter):
     package = Package("webdataset", modules=("webdataset",))
     supports = Support(filter="scan")
+    positive_knobs = ("shuffle_buffer",)
     format = "webdataset"
     format_knobs = ("shard_size",)
-
-    def check(self, knobs: Knobs) -> None:
-        for name in ("shard_size", "shuffle_buffer", "prefetch"):
-            if knobs[name] < 1:
-                raise UsageError(f"loader.{name} must be at least 1, not {knobs[name]}.")
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"])

@@ -41,8 +41,7 @@ def tune(arguments: Arguments) -> int:
                 rows.extend(sweep.run(trials, folder, launcher))
                 return rows[-len(trials) :]
 
-            is_timed = launcher is None and budget.minutes < Budget().minutes
-            tuned = tuning.run(run_trials, options.repeats, at_once=2 if is_timed else budget.trials)
+            tuned = tuning.run(run_trials, options.repeats)
     finish(folder, write_verdict(tuned, tuning.counts, folder))
     return exit_status(rows) if tuned.winner else 1
 

@@ -55,9 +55,17 @@ def check(config: Config) -> None:
     check_storage(config)
     if config.loader.name != "custom":
         catalog.check(config.dataset.name, config.dataset.knobs)
-        find_adapter(config.loader.name, config.loader.knobs.get("adapter")).check(config.loader.knobs)
+        _check_knobs(config.loader)
         if config.filter == "paper":
             catalog.paper_classes(config.dataset.name)
+
+
+def _check_knobs(loader: Choice) -> None:
+    adapter = find_adapter(loader.name, loader.knobs.get("adapter"))
+    for knob in adapter.positive_knobs:
+        if loader.knobs[knob] <= 0:
+            raise UsageError(f"loader.{knob} must be above 0.")
+    adapter.check(loader.knobs)
 
 
 def for_verifying(configs: Sequence[Config]) -> list[Config]:

@@ -79,7 +79,7 @@ class _Part(Subject):
         per_epoch = len(library.spec.ids() if library.adapter.supports.filter == "scan" else self.spec.manifest)
         self.cells["bytes_per_sample"] = max(1, job.data.nbytes // per_epoch)
         self.stages = _Stages(
-            self.spec, Prepared(job.data.prepared, self.spec.manifest), last, self.cells["bytes_per_sample"]
+            self.spec, Prepared(job.data.samples.folder, self.spec.manifest), last, self.cells["bytes_per_sample"]
         )
 
     def _open(self) -> Iterable[Any]:

@@ -82,6 +82,7 @@ AUDIT: dict[str, type] = {
 }
 OBSERVED: dict[str, type] = {
     "epoch_samples": int,  # after the filter
+    "link": str,  # to remote storage: real or simulated
     "filtered_by": str,  # index, query or scan
     "decoded_by": str,
     "processes": int,

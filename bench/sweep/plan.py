@@ -11,26 +11,13 @@ from loaderbench.config.settings import Config
 from loaderbench.datasets import catalog, factory
 from loaderbench.datasets.cache import digest
 from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
-from loaderbench.datasets.geometry import Size
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.sweep import support
 from loaderbench.timing.method import Method, guessed_queue
 from loaderbench.timing.window import Queue
 from loaderbench.trial import causes
-from loaderbench.trial.job import Outcome
-
-
-@dataclass(frozen=True)
-class Samples:
-    """The prepared data that a configuration reads."""
-
-    folder: Path
-    fingerprint: str
-    nbytes: int
-    image_size: Size
-    classes: tuple[int, ...] | None
-    per_epoch: int
+from loaderbench.trial.job import Outcome, Samples
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime
         **keys,
         "filter": config.filter if isinstance(config.filter, str) else json.dumps(config.filter, ensure_ascii=False),
         "device": "cuda" if config.gpus else "cpu",
+        "link": None if config.storage.name == "local" else "real" if config.network.name == "direct" else "simulated",
         "epoch_samples": plan.samples and plan.samples.per_epoch,
         **outcome.cells,
     }

@@ -125,9 +125,9 @@ def _open_library(config: Config, options: RunOptions, basic: Spec, cleanup: Exi
         raise UsageError(staged.message)
     assert staged is not None
     assert plan.samples is not None
-    (copy, location), samples, adapter = staged, plan.samples, adapter_of(config)
+    (copy, location), adapter = staged, adapter_of(config)
     _warn_of_environment(config.loader.name, adapter.package)
-    data = Data(samples.folder, samples.image_size, samples.classes, location, copy.files, copy.nbytes)
+    data = Data(plan.samples, location, copy.files, copy.nbytes)
     scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loaderbench-")))
     return opening.open_share(adapter, opening.dealt(opening.loader_spec(config, data, basic, scratch), config))
 

@@ -51,12 +51,10 @@ class Runner:
             if refusal is None and self.sweeps.rank == 0:
                 stack.enter_context(self.host.exclusively())
             if isinstance(staged, tuple) and plan.samples:
-                (copy, location), samples = staged, plan.samples
+                copy, location = staged
                 try:
                     link = stack.enter_context(self.stores.link(plan.config, copy.folder, location))
-                    data = Data(
-                        samples.folder, samples.image_size, samples.classes, link.location, copy.files, copy.nbytes
-                    )
+                    data = Data(plan.samples, link.location, copy.files, copy.nbytes)
                 except StorageError as error:
                     refusal = Outcome("failed", str(error))
             if refusal := next(filter(None, self.sweeps.all_gather(refusal)), None):

@@ -69,10 +69,11 @@ class Account:
     def totals(self) -> dict[str, Any]:
         """Over the whole run, warm-up included. The times are rank 0's."""
         steps = np.concatenate(self.tables[0])
+        spare_wait_s = sum(epoch.spare_wait_s for epoch in self.ranks[0])
         stepped = sum(table["samples"].sum() for tables in self.tables for table in tables)
         return {
             "total_samples": int(stepped) + sum(epoch.spare for epochs in self.ranks for epoch in epochs),
-            "total_wait_s": float((steps["began"] - steps["asked"])[1:].sum()),
+            "total_wait_s": float((steps["began"] - steps["asked"])[1:].sum()) + spare_wait_s,
             "total_step_s": float((steps["done"] - steps["began"]).sum()),
         }
 

@@ -22,6 +22,7 @@ class Epoch:
     spare_ids: list[Any] = field(default_factory=list)  # per batch that got no step
     spare: int = 0  # the samples of those batches
     dropped: int = 0  # those of them that were left when another rank ran dry
+    spare_wait_s: float = 0.0  # for the others, which warm-up passed over
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -80,12 +80,14 @@ class Loop:
 
     def skip(self, dropped: bool = False) -> bool:
         """Take a batch for the audit alone, without a step. False means that there was none."""
+        asked, epoch = self.clock(), self.epochs[-1]
         batch = next(self._batches, _END)
         if batch is _END:
             self._batches = iter(())  # not every iterator can be asked twice at its end
             return False
-        self.epochs[-1].set_aside(*self.reader.read(batch), dropped=dropped)
-        self.pulse[0] = self.clock()
+        epoch.set_aside(*self.reader.read(batch), dropped=dropped)
+        self.pulse[0] = arrived = self.clock()
+        epoch.spare_wait_s += 0 if dropped else arrived - asked
         return True
 
     def _end_epoch(self) -> bool:

@@ -15,12 +15,22 @@ THREADS_PER_WORKER = 1
 
 
 @dataclass(frozen=True)
-class Data:
-    """A configuration's samples, ready to be read."""
+class Samples:
+    """The prepared data that a configuration reads."""
 
-    prepared: Path
+    folder: Path
+    fingerprint: str
+    nbytes: int
     image_size: Size
     classes: tuple[int, ...] | None
+    per_epoch: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """Those samples in a library's format, ready to be read."""
+
+    samples: Samples
     location: Location
     files: tuple[str, ...]
     nbytes: int

@@ -34,10 +34,10 @@ def basic_spec(config: Config, rank: int, size: int, seed: int, device: str) -> 
 
 
 def loader_spec(config: Config, data: Data, basic: Spec, scratch: Path) -> LoaderSpec:
-    manifest = Manifest.load(data.prepared)
+    manifest = Manifest.load(data.samples.folder)
     work = Work(
         task=manifest.task,
-        size=data.image_size,
+        size=data.samples.image_size,
         transform=config.transform.name,
         decoder=config.decoder,
         augment=config.phase == "train",
@@ -53,7 +53,7 @@ def loader_spec(config: Config, data: Data, basic: Spec, scratch: Path) -> Loade
         manifest=manifest,
         work=work,
         scratch=scratch,
-        classes=data.classes,
+        classes=data.samples.classes,
     )
 
 

@@ -64,7 +64,9 @@ def measure_subject(subject: Subject, job: TrialJob, seat: Seat) -> Outcome:
         wrap_up=lambda: consumer.wrap_up(team),
         pulse=seat.pulse,
     )
-    timing = (job.method if job.data else job.method.for_foreign(loader)).run(loop)
+    # The ranks of a user's loader may differ in length, and must not each choose a method.
+    methods = [job.method] if job.data else team.all_gather(job.method.for_foreign(loader))
+    timing = min(methods, key=lambda method: method.length).run(loop)
     if timer:
         timer.correct(loop.epochs)
     tree = own_tree()

@@ -61,7 +61,7 @@ class Library(Subject):
         self.spec = opening.loader_spec(config, data, self.basic, seat.scratch / "cache")
         self.share: LoaderSpec = self.spec
         self.cells["decoded_by"] = self.adapter.decoder(self.spec)
-        self.cells["filtered_by"] = None if data.classes is None else self.adapter.supports.filter
+        self.cells["filtered_by"] = None if data.samples.classes is None else self.adapter.supports.filter
 
     def _open(self) -> Iterable[Any]:
         self.share = opening.dealt(self.spec, self.config)

@@ -29,7 +29,7 @@ def run(job: TrialJob, seat: Seat) -> Outcome:
             raise Unsupported("The batches have no `id` entry, so there is nothing to verify.")
     else:
         subject = Library(job, job.data, seat)
-        ranks, audit = _audit_library(subject, Prepared(job.data.prepared, subject.spec.manifest))
+        ranks, audit = _audit_library(subject, Prepared(job.data.samples.folder, subject.spec.manifest))
     if job.config.phase == "train":
         if not all(len(epoch) for epochs in ranks for epoch in epochs) and len(ranks) > 1:
             raise Unsupported(f"One of the {len(ranks)} ranks got no samples, so none could step: use fewer ranks.")

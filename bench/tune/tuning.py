@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from statistics import fmean
 
 from loaderbench.config.rules import for_verifying
 from loaderbench.config.settings import Config
@@ -16,6 +17,7 @@ from loaderbench.tune.search import FAILED, Search, Setting
 from loaderbench.tune.space import Axes
 
 _MOST_VERIFIED = 3
+_BETWEEN_TRIALS_S = 0.4
 
 
 @dataclass(frozen=True)
@@ -47,26 +49,26 @@ class Tuning:
         self._default_plan, *plans = plan([self.defaults, *(axes[name].at(at) for name, at in settings)])
         self._plans = dict(zip(settings, plans, strict=True))
 
-    def run(self, run_trials: Callable[[Sequence[Trial]], list[Row]], repeats: int, at_once: int) -> Tuned:
-        """The clock is looked at after every `at_once` trials."""
+    def run(self, run_trials: Callable[[Sequence[Trial]], list[Row]], repeats: int) -> Tuned:
         searched: list[Row] = []
         visits: Counter[Setting] = Counter()
         deadline = time.monotonic() + 60 * self.budget.minutes
 
         def measure(settings: Sequence[Setting]) -> list[float]:
-            trials, rows = [], list[Row]()
+            trials = []
             for setting in settings:
                 trials.append(trial_of("run", self._plans[setting], visits[setting]))
                 visits[setting] += 1
-            while len(rows) < len(trials) and (not rows or time.monotonic() < deadline):
-                rows += run_trials(trials[len(rows) : len(rows) + at_once])
-            searched.extend(rows)
+            searched.extend(rows := run_trials(trials))
             return [math.log(row["samples_per_s"]) if self.counts(row) else FAILED for row in rows]
 
+        def time_allows() -> float:
+            return (deadline - time.monotonic()) / (
+                _BETWEEN_TRIALS_S + fmean(row.get("total_s", 0) for row in searched)
+            )
+
         spaces = {name: own.space for name, own in self.axes.items()}
-        ranked = Search(spaces, measure, self.budget.trials, lambda: time.monotonic() < deadline).run(
-            self.defaults.seed
-        )
+        ranked = Search(spaces, measure, self.budget.trials, time_allows).run(self.defaults.seed)
         for plan in (self._plans[setting] for setting in ranked[:_MOST_VERIFIED]):
             (verified,) = run_trials(in_rounds("verify", self._plan(for_verifying([plan.config])), 1))
             if verified["status"] in ("ok", "unsupported"):  # a user's loader may have no ids to verify

@@ -13,7 +13,7 @@ def run(job: TrialJob, seat: Seat) -> Outcome:
     config, location = job.config, job.data.location
     make = importlib.import_module(f"plain_{config.loader.name}").make
     folder = location.root if location.s3 else Path(location.root)
-    batches = make(folder, config.batch_size, config.workers, job.data.image_size.width, seat.scratch)
+    batches = make(folder, config.batch_size, config.workers, job.data.samples.image_size.width, seat.scratch)
     counts, ends = [], []
     for epoch in range(job.method.epochs):
         counts.append(sum(len(images) for images in batches(epoch)))

@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import tiny
 from abroad import call
-from direct import ids_of, spec_of
 from loaderbench.loaders import deeplake as adapter
+from specs import ids, written
 
 
 def write_in_many_commits(root):
     import deeplake
 
     adapter.COMMIT_BYTES = 3000
-    spec = spec_of("deeplake", root)
+    spec = written("deeplake", root, workers=2)
     dataset = deeplake.open_read_only(spec.location.root)
     assert len(dataset.history) > 3
     rows = [22, 0, 11, 1]
@@ -18,7 +18,7 @@ def write_in_many_commits(root):
 
     # With a manifest that knows no labels, only the query can find them.
     spec = replace(spec, manifest=replace(spec.manifest, labels=spec.manifest.labels * 0), shuffle=False)
-    assert ids_of(adapter.DeepLake().open(replace(spec, classes=(1, 3)))) == [1, 3, 6, 8, 11, 13, 16, 18, 21]
+    assert ids(adapter.DeepLake().open(replace(spec, classes=(1, 3)))) == [1, 3, 6, 8, 11, 13, 16, 18, 21]
 
 
 def test_bytes_and_queries_hold_across_commits(tmp_path):

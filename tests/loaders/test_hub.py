@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from abroad import installed
+from libraries import require
 
 # A transform that notes which process decoded each image.
 NOTING = """
@@ -21,7 +21,7 @@ def make(work):
 
 
 def decoders(tmp_path, *overrides):
-    installed("hub")
+    require("hub")
     (tmp_path / "noting.py").write_text(NOTING.format(notes=str(tmp_path / "notes")))
     common = ["loader=hub", "transform=custom", "dataset.image_size=16", "batch_size=4", "repeats=1", "gpus=0"]
     places = f"transform.factory={tmp_path}/noting.py:make", f"out={tmp_path}/out", f"data_dir={tmp_path}/data"

@@ -2,8 +2,7 @@ import pytest
 
 import apart
 import litdata_probes as probes
-from loaderbench.datasets.errors import Unsupported, UsageError
-from loaderbench.loaders.litdata import LitData
+from loaderbench.datasets.errors import Unsupported
 from storing import closed_port
 
 
@@ -41,8 +40,3 @@ def test_a_refused_connection_is_given_up_on(call, tmp_path):
         error, pauses = call(probes.open_remote, tmp_path, endpoint)
     assert error == "EndpointConnectionError"
     assert 0 < pauses < 10
-
-
-def test_an_empty_chunk_is_refused():
-    with pytest.raises(UsageError, match="shard_size"):
-        LitData().check({"shard_size": 0, "prefetch": 2, "max_pre_download": 4})

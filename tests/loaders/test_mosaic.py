@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from abroad import call, written
+from abroad import call
 from loaderbench.loaders.registry import find_adapter
+from specs import written
 
 
 def die_in_mid_epoch(root):
     import psutil
 
-    batches = iter(find_adapter("mosaic").open(written("mosaic", root)))
+    batches = iter(find_adapter("mosaic").open(written("mosaic", root, workers=2)))
     next(batches)
     print(Path("/proc/self/maps").read_text(), flush=True)
     for child in psutil.Process().children(recursive=True):  # Python's resource tracker too, as a watchdog would

@@ -9,7 +9,7 @@ import pytest
 
 import apart
 import native_probes as probes
-from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
+from loaderbench.datasets.errors import Unavailable, Unsupported
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.loaders.parts import ffcv_build
 from loaderbench.loaders.registry import find_adapter
@@ -60,12 +60,6 @@ def test_ranks_neither_pad_nor_drop(within, name, count, ranks, tmp_path):
 def test_work_that_needs_other_operators_is_refused(name, work, tmp_path):
     with pytest.raises(Unsupported):
         find_adapter(name).open(probes.spec_of("dali", tmp_path, **work))
-
-
-@both
-def test_an_empty_queue_is_refused(name):
-    with pytest.raises(UsageError, match=r"loader\.prefetch"):
-        find_adapter(name).check({"prefetch": 0})
 
 
 def test_ffcv_raises_what_a_step_raised(within, tmp_path):

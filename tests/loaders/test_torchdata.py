@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 
 from abroad import call
-from direct import ids_of, spec_of
 from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.torchdata import TorchData
+from specs import ids, written
 
 
 def leave_and_resume_epochs(root):
     gc.set_threshold(50, 1, 1)  # so that new workers come across what earlier epochs left
     for knobs in ({"method": "process"}, {"method": "thread"}, {"method": "thread", "in_order": False}):
-        loader = TorchData().open(replace(spec_of("torchdata", root, **knobs), batch_size=1))
+        loader = TorchData().open(replace(written("torchdata", root, workers=2, **knobs), batch_size=1))
         next(iter(loader))
-        first, second = ids_of(loader), ids_of(loader)
+        first, second = ids(loader), ids(loader)
         assert sorted(first) == sorted(second) == list(range(23))
         assert first != second
         batches = iter(loader)
@@ -34,4 +34,4 @@ def test_threads_and_processes_are_exact_after_a_broken_epoch_and_end_quietly(tm
 
 def test_an_unknown_method_is_refused():
     with pytest.raises(UsageError, match="did you mean thread"):
-        TorchData().check({"method": "threads", "prefetch": 2})
+        TorchData().check({"method": "threads"})

@@ -19,6 +19,11 @@ def test_a_steady_window_spans_epochs_on_all_ranks(trials):
     assert (row["status"], row["timed_as"], row["samples"] % 12) == ("ok", "steady", 0)
 
 
+def test_ranks_of_different_lengths_agree_on_how_to_time(trials):
+    (row,) = trials(f"{own('longer_on_rank_1')} ranks=2 protocol.seconds=0.05")
+    assert (row["status"], row["timed_as"], row["samples"] % 80) == ("ok", "epochs", 0)
+
+
 @pytest.mark.parametrize("command", ["run", "verify"])
 def test_a_rank_without_samples_is_a_row_and_no_hang(trials, command):
     (row,) = trials(f"loader.adapter={BROKEN}:StarvesTheLastRank ranks=2 workers=0", command)

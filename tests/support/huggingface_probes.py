@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from apart import ids, written
 from loaderbench.loaders.huggingface import HuggingFace
+from specs import ids, written
 
 
 class Signed:

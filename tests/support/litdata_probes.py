@@ -8,9 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from apart import ids, written
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.loaders.litdata import LitData
+from specs import ids, written
 
 
 def epoch_after_a_broken_one(folder):

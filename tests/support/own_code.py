@@ -39,6 +39,10 @@ def pairs(spec):
     return DataLoader([(torch.zeros(3, 8, 8), 1)] * 17, spec.batch_size, num_workers=spec.workers)
 
 
+def longer_on_rank_1(spec):
+    return [torch.zeros(spec.batch_size, 1)] * (500 if spec.rank else 5)
+
+
 def slow_but_alive(spec):
     return Batches(spec, 10, lambda index: time.sleep(0.4))
 

@@ -4,6 +4,7 @@ import psutil
 import pytest
 
 from commands import own
+from libraries import require_minio
 from loaderbench.results.machine import gpu_names, usable_cores
 
 
@@ -36,6 +37,13 @@ def test_a_filter_is_recorded_as_text(trials):
         11,
         22,
     )
+
+
+def test_a_shaped_link_is_called_simulated(trials):
+    require_minio()
+    direct, shaped = trials("dataset.samples=5 workers=0 storage=minio network=direct,aws")
+    assert (direct["link"], shaped["link"]) == ("real", "simulated")
+    assert shaped["requests"] == 10
 
 
 def test_more_workers_than_cores_are_warned_of(trials):

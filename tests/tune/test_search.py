@@ -26,7 +26,7 @@ def hill(setting):
 
 def test_a_large_space_is_climbed_within_the_budget():
     ranked, tried = searched({"a": LARGE}, hill, 48)
-    assert 40 < len(tried) <= 48
+    assert len(tried) == 48
     assert hill(ranked[0]) >= -0.03
     assert searched({"a": LARGE}, hill, 48)[1] == tried
 
@@ -52,7 +52,7 @@ def test_failures_rank_last():
 
 
 def test_it_stops_when_time_is_up():
-    assert searched({"a": LARGE}, hill, 48, has_time=lambda: False)[1] == [Setting("a", (1, 1, 1))]
+    assert searched({"a": LARGE}, hill, 48, time_allows=lambda: -0.5)[1] == [Setting("a", (1, 1, 1))]
 
 
 def test_one_value_holds_a_key_and_several_are_searched():

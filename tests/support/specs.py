@@ -1,0 +1,38 @@
+"""Opening an adapter without a trial. It imports the library, so it is only for what `apart` or `abroad` runs."""
+
+from pathlib import Path
+from tempfile import mkdtemp
+
+import tiny
+from loaderbench.config.groups import Groups
+from loaderbench.datasets.geometry import Size
+from loaderbench.datasets.location import Location
+from loaderbench.loaders.adapter import PLAIN_FILES
+from loaderbench.loaders.registry import find_adapter
+from loaderbench.loaders.spec import LoaderSpec
+
+
+def written(name, root, count=23, workers=0, **knobs):
+    """The spec of `count` tiny images in the library's format."""
+    from loaderbench.datasets.work import Work
+
+    root.mkdir(exist_ok=True)
+    adapter, knobs = find_adapter(name), Groups().knobs("loader", name) | knobs
+    data = tiny.prepared(Path(mkdtemp(dir=root)), count=count)
+    folder = data.folder
+    if adapter.format != PLAIN_FILES:
+        adapter.write(data, folder := Path(mkdtemp(dir=root)), knobs)
+    return LoaderSpec(
+        batch_size=4,
+        workers=workers,
+        knobs=knobs,
+        location=Location(str(folder)),
+        files=tuple(sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())),
+        manifest=data.manifest,
+        work=Work("classification", Size(32, 32)),
+        scratch=Path(mkdtemp(dir=root)),
+    )
+
+
+def ids(loader):
+    return [id for batch in loader for id in batch["id"].tolist()]
