@@ -63,7 +63,7 @@ class Work:
         return (np.zeros_like(MEAN), np.ones_like(STD)) if self.transform == "none" else (MEAN, STD)
 
     @cached_property
-    def _scale_and_shift(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    def _scale_and_shift(self) -> tuple[NDArray[Any], NDArray[Any]]:
         mean, std = self.mean_and_std
         return (1 / (255 * std))[:, None, None], (mean / std)[:, None, None]
 
