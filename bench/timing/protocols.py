@@ -108,9 +108,8 @@ def _steps_apart(loop: Loop, queue: Queue, warmup_s: float, seconds: float, leng
     """The same for ranks that keep their own pace: from when the last is warm to when the first stops."""
     gate, epoch = loop.gate, loop.epochs[-1]
     assert gate is not None
-    going = loop.run(
-        queue.warm_up_steps + queue.buffer + 2 * gate.barrier.staleness, warmup_s
-    )  # the lead must build up too
+    # The fast ranks' head start must build up too.
+    going = loop.run(queue.warm_up_steps + queue.buffer + 2 * gate.barrier.staleness, warmup_s)
     while going and not gate.all_are_warm():
         going = loop.run()
     warm_up = len(epoch)

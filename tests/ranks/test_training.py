@@ -1,8 +1,7 @@
 import numpy as np
-import psutil
 import pytest
 
-from commands import BROKEN, own
+from commands import BROKEN, left_by_trials, own
 
 
 def test_ranks_take_equal_steps_and_the_rest_is_counted(trials, results):
@@ -35,4 +34,4 @@ def test_a_killed_rank_is_named_and_its_peers_are_ended(trials):
     (row,) = trials(f"{own('second_rank_is_killed')} ranks=3")
     assert row["status"] == "failed"
     assert row["message"].startswith("Rank 1 was ended by SIGKILL")
-    assert not [grandchild for child in psutil.Process().children() for grandchild in child.children()]
+    assert not left_by_trials()

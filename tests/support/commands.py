@@ -50,3 +50,11 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def left_by_trials():
+    """What still runs beneath this process's fork servers, which adopt a trial's orphans."""
+    children = [child for child in psutil.Process().children() if is_running(child.pid)]
+    servers = [child for child in children if "loaderbench.trial.server" in child.cmdline()]
+    assert servers
+    return [process for server in servers for process in server.children()]

@@ -1,9 +1,8 @@
 import json
 
-import psutil
 import pytest
 
-from commands import own
+from commands import left_by_trials, own
 from libraries import require_minio
 from loaderbench.results.machine import gpu_names, usable_cores
 
@@ -96,4 +95,4 @@ def test_a_failure_is_a_row_with_its_cause_and_the_next_trial_runs(trials, loade
     assert cause in row["message"]
     assert "samples_per_s" not in row
     assert after["status"] == "ok"
-    assert not [grandchild for child in psutil.Process().children() for grandchild in child.children()]
+    assert not left_by_trials()
