@@ -26,6 +26,7 @@ from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_PROTOCOL, BY_RANKS
 log = logging.getLogger(__name__)
 
 _MOST_FIGURES = 24  # more would be slow to draw and to read
+_MANY_TRIALS = 5000  # past these the tables take long enough, and there is room for one figure of each kind
 _MOST_PANELS = 9  # of one kind
 
 
@@ -86,7 +87,8 @@ def choose_charts(
         "speed_against_memory": across(by_loader.speed_against_memory),
         "cutoff_against_epochs": _first(_MOST_PANELS + 1, _cutoffs(found, names)),
     }
-    turns = [kind for turn in range(_MOST_PANELS) for kind in charts if turn < len(charts[kind])][:_MOST_FIGURES]
+    most = _MOST_FIGURES if len(results.rows) <= _MANY_TRIALS else len(charts)
+    turns = [kind for turn in range(_MOST_PANELS) for kind in charts if turn < len(charts[kind])][:most]
     chosen = {kind: of_kind[: turns.count(kind)] for kind, of_kind in charts.items()}
     return chosen, len(turns) < sum(map(len, charts.values()))
 
