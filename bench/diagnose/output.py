@@ -30,7 +30,7 @@ def write_diagnosis(found: Diagnosis, loader: str, folder: ResultFolder) -> None
         return []
 
     sentences = in_words(found)
-    note = "A stage costs what its bar adds to the one above. Whiskers are 95% intervals."
+    note = "Down to the whole loader, a stage costs what its bar adds to the one above. Whiskers are 95% intervals."
     chart = Chart(
         "The job, part by part",
         f"{loader}: {sentences[0].partition('.')[0].lower()}",
