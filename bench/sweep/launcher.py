@@ -8,6 +8,7 @@ from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -65,7 +66,10 @@ class Launcher:
         started, problem = datetime.now(), "see its output"
         for trial in trials:
             folder.remove(trial.id)
-        self.config.hydra.sweep.dir = str(folder.path / "hydra").replace("${", "\\${")
+        self.config.hydra.sweep.dir = place = str(folder.path / "hydra").replace("${", "\\${")
+        # Each job composes its configuration anew from the overrides, and would write to ./multirun.
+        quoted = QuotedString(place, Quote.single).with_quotes()
+        self.config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted}")
         context = HydraContext(self.loader, Callbacks(self.config))
         launcher: Any = Plugins.instance().instantiate_launcher(context, _Job(trials, folder, options), self.config)
         try:

@@ -46,3 +46,4 @@ def test_submitit_s_jobs_merge_into_one_folder(tmp_path):
         ("webdataset", "100"),
     ]
     assert len(list((tmp_path / "out" / "hydra").glob(".submitit/*/*_log.out"))) == 2
+    assert not (tmp_path / "multirun").exists()
