@@ -28,8 +28,9 @@ lint: .venv/installed typing-tree
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p loaderbench
+	cd build/typing && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
-# mypy does not follow setuptools' mapping of four folders to one package, so it reads a tree of links.
+# Neither mypy nor import-linter follows the mapping of four folders to one package, so they read a tree of links.
 typing-tree:
 	@rm -rf $(TYPING) && mkdir -p $(TYPING)
 	@for path in bench/[a-z]* bench/__init__.py conf datasets loaders; do ln -s ../../../$$path $(TYPING)/; done

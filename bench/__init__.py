@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from loaderbench.api.measure import measure
+    from loaderbench.api.open_loader import open_loader
     from loaderbench.datasets.errors import UsageError
     from loaderbench.results.load import load_results
-    from loaderbench.sweep.reopen import open_loader
     from loaderbench.timing.account import Measurement
-    from loaderbench.timing.measure import measure
 
 __all__ = ["Measurement", "UsageError", "load_results", "measure", "open_loader"]
 
@@ -17,8 +17,8 @@ _HOMES = {
     "Measurement": "timing.account",
     "UsageError": "datasets.errors",
     "load_results": "results.load",
-    "measure": "timing.measure",
-    "open_loader": "sweep.reopen",
+    "measure": "api.measure",
+    "open_loader": "api.open_loader",
 }
 
 

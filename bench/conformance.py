@@ -17,10 +17,10 @@ from PIL import Image
 
 from loaderbench.config.expand import config_from_keys
 from loaderbench.config.groups import Groups
-from loaderbench.config.settings import RunOptions
 from loaderbench.datasets.errors import Unavailable
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep
 

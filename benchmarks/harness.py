@@ -9,9 +9,9 @@ from platformdirs import user_cache_path
 
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
-from loaderbench.config.settings import RunOptions
 from loaderbench.datasets.progress import console
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.records import Row
 from loaderbench.sweep.sweep import Sweep

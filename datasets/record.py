@@ -11,6 +11,9 @@ ImageFormat = Literal["jpeg", "png"]
 Ints = NDArray[np.int64]
 Boxes = NDArray[np.float32]
 
+NO_BOXES: Boxes = np.zeros((0, 4), np.float32)
+NO_LABELS: Ints = np.zeros(0, np.int64)
+
 
 @dataclass(frozen=True, slots=True)
 class Record:
@@ -26,5 +29,5 @@ class Record:
     width: int
     height: int
     label: int = -1
-    boxes: Boxes = field(default_factory=lambda: np.zeros((0, 4), np.float32))
-    box_labels: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    boxes: Boxes = field(default_factory=NO_BOXES.copy)
+    box_labels: Ints = field(default_factory=NO_LABELS.copy)

@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional
 from loaderbench.datasets import factory, geometry
 from loaderbench.datasets.decoders import DECODERS, Picture
 from loaderbench.datasets.geometry import Crop, Size
-from loaderbench.datasets.record import Boxes, Ints, Task
+from loaderbench.datasets.record import NO_BOXES, NO_LABELS, Boxes, Ints, Task
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -67,7 +67,9 @@ class Work:
         mean, std = self.mean_and_std
         return (1 / (255 * std))[:, None, None], (mean / std)[:, None, None]
 
-    def sample(self, id: int, encoded: bytes, label: int, boxes: Boxes, box_labels: Ints) -> Sample:
+    def sample(
+        self, id: int, encoded: bytes, label: int = -1, boxes: Boxes = NO_BOXES, box_labels: Ints = NO_LABELS
+    ) -> Sample:
         """Decode and transform. Classification ignores the boxes, and detection the label."""
         picture = DECODERS[self.decoder](encoded)
         if self.factory:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loaderbench.datasets.location import Location
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.record import Ints, Record
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.credentials import as_in_boto3
 from loaderbench.loaders.parts.indexed import EpochSampler
 from loaderbench.loaders.parts.torch_loader import data_loader
 from loaderbench.loaders.spec import LoaderSpec
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from loaderbench.datasets.work import Sample, Work
 
 COMMIT_BYTES = 64 * 2**20  # what is appended stays in memory until it is committed
-_NO_BOXES = np.zeros((0, 4), np.float32), np.zeros(0, np.int64)
 
 
 class DeepLake(Adapter):
@@ -46,7 +45,8 @@ class DeepLake(Adapter):
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         import deeplake
 
-        dataset = deeplake.open_read_only(spec.location.root, creds=_credentials(spec.location))
+        access = spec.location.s3
+        dataset = deeplake.open_read_only(spec.location.root, creds=access and as_in_boto3(access, "aws_region"))
         return data_loader(_Rows(dataset, spec.work), spec, sampler=EpochSampler(spec, _select(dataset, spec)))
 
 
@@ -63,7 +63,7 @@ class _Rows:
         dataset, sample = self.dataset, self.work.sample
         ids, images = dataset["id"][rows], dataset["image"].get_bytes(rows)
         if self.work.task == "classification":
-            return [sample(*row, *_NO_BOXES) for row in zip(ids, images, dataset["label"][rows], strict=True)]
+            return [sample(*row) for row in zip(ids, images, dataset["label"][rows], strict=True)]
         stored = zip(ids, images, dataset["boxes"][rows], dataset["box_labels"][rows], strict=True)
         return [sample(id, image, -1, boxes, labels) for id, image, boxes, labels in stored]
 
@@ -77,19 +77,6 @@ def _select(dataset: Any, spec: LoaderSpec) -> Ints:
     else:
         condition = " OR ".join(f"CONTAINS(box_labels, {label:d})" for label in spec.classes)
     return np.sort(np.asarray(dataset.query(f"SELECT id WHERE {condition}")["id"][:], np.int64))
-
-
-def _credentials(location: Location) -> dict[str, str] | None:
-    if (access := location.s3) is None:
-        return None
-    values = {
-        "aws_access_key_id": access.access_key,
-        "aws_secret_access_key": access.secret_key,
-        "aws_session_token": access.token,
-        "aws_region": access.region,
-        "endpoint_url": access.endpoint,
-    }
-    return {name: value for name, value in values.items() if value}
 
 
 def _runs(records: Iterable[Record]) -> Iterator[Sequence[Record]]:

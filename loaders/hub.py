@@ -11,8 +11,10 @@ import numpy as np
 from PIL import Image
 
 from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.record import NO_BOXES
 from loaderbench.loaders.adapter import Adapter, Knobs, Support
 from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.credentials import as_in_boto3
 from loaderbench.loaders.parts.process_group import ranks_as_in
 from loaderbench.loaders.spec import LoaderSpec
 
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     from loaderbench.datasets.work import Sample, Work
 
 PREFETCH = 2  # DataLoader's default, which Hub gives no way to change
-_NO_BOXES = np.zeros((0, 4), np.float32)
 
 
 class Hub(Adapter):
@@ -87,15 +88,7 @@ class Hub(Adapter):
 def _view(spec: LoaderSpec) -> Any:
     import hub
 
-    creds = None
-    if s3 := spec.location.s3:
-        creds = {
-            "aws_access_key_id": s3.access_key,
-            "aws_secret_access_key": s3.secret_key,
-            "aws_session_token": s3.token,
-            "aws_region": s3.region,
-            "endpoint_url": s3.endpoint,
-        }
+    creds = spec.location.s3 and as_in_boto3(spec.location.s3, "aws_region")
     dataset = hub.load(spec.location.root, read_only=True, creds=creds, verbose=False)
     if spec.subset is not None:
         view = dataset[np.sort(spec.subset).tolist()]  # out of order, Hub would make a block of each sample
@@ -112,13 +105,13 @@ def _sample_bytes(work: "Work") -> int:
     """Hub bounds its buffer by bytes, and only the transform knows how many a sample has."""
     blank = io.BytesIO()
     Image.new("RGB", (work.size.width, work.size.height)).save(blank, "jpeg")
-    return int(work.sample(0, blank.getvalue(), 0, _NO_BOXES, np.zeros(0, np.int64))["image"].nbytes)
+    return int(work.sample(0, blank.getvalue())["image"].nbytes)
 
 
 def _decode(work: "Work", row: dict[str, Any]) -> "Sample":
     labels = row["labels"]
     label = labels[0] if work.task == "classification" else -1
-    boxes = row["boxes"].reshape(-1, 4) if "boxes" in row else _NO_BOXES
+    boxes = row["boxes"].reshape(-1, 4) if "boxes" in row else NO_BOXES
     sample = work.sample(row["ids"][0], row["images"], label, boxes, labels)
     # The shuffle buffer weighs each value, and knows only arrays and tensors.
     return {name: np.array(value) if isinstance(value, int) else value for name, value in sample.items()}

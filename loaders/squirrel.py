@@ -50,10 +50,4 @@ class Squirrel(Adapter):
         from loaderbench.loaders.parts.squirrel_stream import Samples
 
         samples = Samples(spec)
-        loader = data_loader(samples, spec)
-
-        def start(epoch: int) -> Iterable[Any]:
-            samples.epoch = epoch
-            return loader
-
-        return Epochs(start)
+        return Epochs.set_on(samples, data_loader(samples, spec))

@@ -44,10 +44,4 @@ class WebDataset(Adapter):
         from loaderbench.loaders.parts.webdataset_stream import Batches
 
         batches = Batches(spec)
-        loader = data_loader(batches, spec, batch_size=None, collate_fn=None)
-
-        def start(epoch: int) -> Iterable[Any]:
-            batches.epoch = epoch
-            return loader
-
-        return Epochs(start)
+        return Epochs.set_on(batches, data_loader(batches, spec, batch_size=None, collate_fn=None))

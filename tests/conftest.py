@@ -5,8 +5,8 @@ import pytest
 
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
-from loaderbench.config.settings import RunOptions
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import RunOptions
 from loaderbench.sweep.host import LOCK_VARIABLE
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep

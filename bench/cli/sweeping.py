@@ -12,11 +12,11 @@ from loaderbench.cli.keys import Arguments
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.config.rules import for_verifying
-from loaderbench.config.settings import Config, RunOptions
 from loaderbench.datasets.errors import UsageError
 from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import WENT_WRONG
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import Config, RunOptions
 from loaderbench.sweep.destination import open_destination
 from loaderbench.sweep.estimate import forecast
 from loaderbench.sweep.plan import Plan, in_rounds

@@ -13,9 +13,9 @@ from loaderbench.config.groups import GROUPS, REQUIRED, Groups
 from loaderbench.config.overrides import Grid, parse
 from loaderbench.config.presets import preset_grids
 from loaderbench.config.rules import check, normalised
-from loaderbench.config.settings import Choice, Config, RunOptions
 from loaderbench.config.values import checked
 from loaderbench.datasets.errors import UsageError, unknown
+from loaderbench.settings import Choice, Config, RunOptions
 
 _RUN_KEYS = [field.name for field in fields(RunOptions)]
 

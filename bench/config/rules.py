@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from loaderbench.config.settings import Choice, Config
 from loaderbench.datasets import catalog, factory
 from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.machine import gpu_names
+from loaderbench.settings import Choice, Config
 from loaderbench.storage.stores import check_storage
 
 

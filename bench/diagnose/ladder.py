@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from loaderbench.config.settings import Choice, Config
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.machine import usable_cores
+from loaderbench.settings import Choice, Config
 from loaderbench.sweep import records
 from loaderbench.sweep.display import Display
 from loaderbench.sweep.plan import Plan, Trial, in_rounds

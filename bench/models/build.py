@@ -4,13 +4,13 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from loaderbench.config.settings import Choice
 from loaderbench.datasets import factory
 from loaderbench.datasets.errors import UsageError
 from loaderbench.models import networks
 from loaderbench.models.consumer import Consumer, ModelSpec, emulated
 from loaderbench.models.training import Training
 from loaderbench.models.validation import Validation
+from loaderbench.settings import Choice
 
 
 def build_consumer(model: Choice, spec: ModelSpec, cores: int) -> Consumer:

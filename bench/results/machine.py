@@ -1,7 +1,6 @@
 """What machine a number came from. Results are never pooled across machines."""
 
 import ctypes
-import os
 import platform
 from contextlib import suppress
 from functools import cache
@@ -12,6 +11,7 @@ from typing import Any
 import psutil
 
 from loaderbench.datasets.cache import digest
+from loaderbench.datasets.cores import usable_cores
 
 _PACKAGES = ("loaderbench", "torch", "torchvision", "numpy", "pillow", "boto3")
 
@@ -33,15 +33,6 @@ def describe_machine() -> dict[str, Any]:
         "python": platform.python_version(),
         "versions": {name: metadata.version(name) for name in _PACKAGES},
     }
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, round(int(quota) / int(period))))
-    return cores
 
 
 @cache

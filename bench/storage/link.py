@@ -1,10 +1,10 @@
 """The way from one trial to its data, and what was seen along it."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.datasets.location import Location
 from loaderbench.storage.disk import DiskReads
 from loaderbench.storage.proxy import Proxy
@@ -113,7 +113,7 @@ class Link:
         if (busy := counts.cpu_s / seconds) > BUSY_PROXY:
             remedy = "lower network.mbps" if self.shape else "set storage.count=false"
             yield f"The proxy was a bottleneck, busy for {busy:.0%} of a core: {remedy}"
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         if self._server_cpu_s and (taken := (self._server_cpu_s + counts.cpu_s) / seconds / cores) > BUSY_MACHINE:
             yield (
                 f"The storage server was a bottleneck, taking {taken:.0%} of the {cores} cores with its proxy: "

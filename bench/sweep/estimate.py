@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from loaderbench.config.settings import Config
 from loaderbench.datasets import catalog
 from loaderbench.datasets.cache import digest
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.datasets.sources.source import Forecast
 from loaderbench.loaders.adapter import PLAIN_FILES
-from loaderbench.results.machine import usable_cores
+from loaderbench.settings import Config
 from loaderbench.storage.settings import read_shape
 from loaderbench.sweep.support import adapter_of
 

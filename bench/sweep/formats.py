@@ -5,9 +5,9 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
-from loaderbench.config.settings import RunOptions
 from loaderbench.datasets.cache import build_once, digest, require_space
 from loaderbench.loaders.adapter import PLAIN_FILES
+from loaderbench.settings import RunOptions
 from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan
 from loaderbench.sweep.support import adapter_of

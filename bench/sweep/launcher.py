@@ -17,10 +17,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderbench.config.groups import Groups
-from loaderbench.config.settings import RunOptions
 from loaderbench.datasets.errors import UsageError
 from loaderbench.ranks.team import Team
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
 from loaderbench.sweep.host import Host

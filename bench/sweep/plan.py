@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from loaderbench.config.settings import Config
 from loaderbench.datasets import catalog, factory
 from loaderbench.datasets.cache import digest
 from loaderbench.datasets.errors import Unavailable, Unsupported, UsageError
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.setup.environments import Installation
+from loaderbench.settings import Config
 from loaderbench.sweep import support
 from loaderbench.timing.method import Method, guessed_queue
 from loaderbench.timing.window import Queue

@@ -5,11 +5,12 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import replace
 
-from loaderbench.config.settings import RunOptions
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.datasets.errors import Unavailable, Unsupported
 from loaderbench.datasets.location import Location
 from loaderbench.ranks.team import Team
-from loaderbench.results.machine import gpu_names, usable_cores
+from loaderbench.results.machine import gpu_names
+from loaderbench.settings import RunOptions
 from loaderbench.storage.stores import Link, StorageError, Stores
 from loaderbench.sweep.formats import ConversionFailed, Copy, Formats
 from loaderbench.sweep.host import Host

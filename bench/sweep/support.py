@@ -3,12 +3,12 @@
 import importlib.util
 import sys
 
-from loaderbench.config.settings import Config
 from loaderbench.datasets import factory
 from loaderbench.datasets.errors import Unavailable, Unsupported
 from loaderbench.loaders.adapter import Adapter
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.loaders.setup.environments import Installation, locate
+from loaderbench.settings import Config
 
 
 def adapter_of(config: Config) -> Adapter:

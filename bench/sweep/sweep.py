@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from datetime import datetime
 from typing import TYPE_CHECKING, Self
 
-from loaderbench.config.settings import Config, RunOptions
 from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.ranks.hosts import join_sweeps
 from loaderbench.results.folder import ResultFolder
+from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
 from loaderbench.sweep.destination import check_destination

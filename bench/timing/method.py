@@ -1,7 +1,7 @@
 """Choosing how a loader is timed, and doing so."""
 
 import math
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,10 +39,9 @@ class Method:
         if hasattr(loader, "prefetch_factor") and (workers := getattr(loader, "num_workers", None)) is not None:
             # Its dataset may hold a queue of its own, so this is still no declaration.
             method = replace(method, queue=Queue(workers * (loader.prefetch_factor or 0), max(workers, 1), False))
-        if isinstance(loader, Sized):
-            with suppress(TypeError, NotImplementedError):  # a DataLoader has __len__ even if its dataset has none
-                return replace(method, length=len(loader)).for_batches(len(loader), method.queue.epoch_batches)
-        return method
+        if (length := length_of(loader)) is None:
+            return method
+        return replace(method, length=length).for_batches(length, method.queue.epoch_batches)
 
     def run(self, loop: Loop) -> Timing:
         if self.protocol == "epochs":
@@ -54,6 +53,12 @@ class Method:
         else:
             timing = protocols.steady(loop, self.seconds, self.warmup_s, self.queue, self.once, self.length)
         return replace(timing, warnings=self.warnings + timing.warnings)
+
+
+def length_of(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # a DataLoader has __len__ even if its dataset has none
+        return len(loader)
+    return None
 
 
 def guessed_queue(workers: int = 0) -> Queue:

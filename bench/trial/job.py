@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from loaderbench.config.settings import Config
 from loaderbench.datasets.geometry import Size
 from loaderbench.datasets.location import Location
+from loaderbench.settings import Config
 from loaderbench.timing.method import Method
 
 THREADS_PER_WORKER = 1

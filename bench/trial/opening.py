@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderbench.config.settings import Config
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.work import Work
 from loaderbench.loaders.adapter import Adapter
 from loaderbench.loaders.spec import LoaderSpec, Spec
 from loaderbench.ranks.sharding import by_aspect_ratio, share
+from loaderbench.settings import Config
 from loaderbench.trial.job import Data
 
 

@@ -9,13 +9,13 @@ import torch
 
 from loaderbench.audit.ids import IdAudit
 from loaderbench.audit.layout import LayoutWatch
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.models.build import build_consumer
 from loaderbench.models.consumer import on_device
 from loaderbench.ranks.barrier import Barrier
 from loaderbench.ranks.gate import Gate
 from loaderbench.ranks.process_team import ProcessTeam
 from loaderbench.ranks.team import Team
-from loaderbench.results.machine import usable_cores
 from loaderbench.timing.account import Account
 from loaderbench.timing.batches import BatchReader, joined_ids
 from loaderbench.timing.device import DeviceTimer

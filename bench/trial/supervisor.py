@@ -17,10 +17,12 @@ import psutil
 
 from loaderbench.trial import causes, child
 from loaderbench.trial.job import Outcome, Request
+from loaderbench.trial.linux import unreaped_signal
 from loaderbench.trial.tree import Census, census, own_tree
 
 _POLL_S = 0.02
 _STALL_S = 3
+_FATAL = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  # a library ends its own with SIGTERM
 _LOG_BYTES = 200_000
 _CENSUS_SHARE = 0.005  # of one core; reading page tables is slow, and the trial needs the CPU
 
@@ -63,7 +65,7 @@ def _watch(
         if pulse[0] != last_pulse:
             last_progress, last_pulse = now, pulse[0]
         elif now - max(last_progress, last_look) > _STALL_S:
-            if cause := causes.of_lost_batch(_tail(scratch / child.LOG)):
+            if cause := causes.of_lost_batch(_tail(scratch / child.LOG)) or _lost_worker(running):
                 return Outcome("failed", cause)
             last_look = now
         elif now - last_progress > request.timeout_s:
@@ -97,6 +99,12 @@ def _failure(ended: dict[int, int], request: Request, scratch: Path) -> Outcome 
     written = sorted(scratch.glob("outcome-*.pickle"), key=lambda path: path.stat().st_mtime_ns)
     first: Outcome = next(o for path in written if (o := pickle.loads(path.read_bytes())).status != "ok")
     return first
+
+
+def _lost_worker(ranks: dict[int, int]) -> str | None:
+    """Not every library notices that a worker has died: torchdata waits for its batch for ever."""
+    signals = (unreaped_signal(process.pid) for process in own_tree() if process.pid not in ranks)
+    return next((causes.of_exit("A worker", -number) for number in signals if number and number in _FATAL), None)
 
 
 def _timeout(request: Request, running: dict[int, int]) -> Outcome:

@@ -8,13 +8,13 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from loaderbench.config.settings import Config
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.numbers import times
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.folder import ResultFolder, replacing
 from loaderbench.results.statistics import MARGIN
+from loaderbench.settings import Config
 from loaderbench.sweep.records import Row
 from loaderbench.tune.tuning import Tuned
 

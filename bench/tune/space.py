@@ -8,9 +8,9 @@ from typing import Any
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.config.overrides import parse
-from loaderbench.config.settings import Choice, Config, RunOptions
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.datasets.errors import UsageError
-from loaderbench.results.machine import usable_cores
+from loaderbench.settings import Choice, Config, RunOptions
 from loaderbench.tune.search import Space
 
 _SEARCHABLE = ("loader", "workers", "batch_size", "decoder")

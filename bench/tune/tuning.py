@@ -9,8 +9,8 @@ from itertools import product
 from statistics import fmean
 
 from loaderbench.config.rules import for_verifying
-from loaderbench.config.settings import Config
 from loaderbench.results.statistics import Interval, Sample, ratio
+from loaderbench.settings import Config
 from loaderbench.sweep.plan import Plan, Trial, in_rounds, trial_of
 from loaderbench.sweep.records import Row
 from loaderbench.tune.search import FAILED, Search, Setting

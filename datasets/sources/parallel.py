@@ -12,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import TypeVar
 
+from loaderbench.datasets.cores import usable_cores
 from loaderbench.datasets.errors import UsageError
 
 Item = TypeVar("Item")
@@ -26,9 +27,8 @@ def parallel_map(
     function: Callable[[Item], Result], items: Iterable[Item], nbytes: Callable[[Item], int]
 ) -> Generator[Result, None, None]:
     """`nbytes` forecasts the size of an item's result, so that large ones travel in small chunks."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chunks = _chunks(items, nbytes)
-    first = list(islice(chunks, min(cores, MAX_WORKERS)))
+    first = list(islice(chunks, min(usable_cores(), MAX_WORKERS)))
     if len(first) < 2:
         yield from map(function, chain.from_iterable(chain(first, chunks)))
         return

@@ -11,6 +11,16 @@ class Epochs:
         self.start, self.close = start, close
         self.epoch = -1
 
+    @classmethod
+    def set_on(cls, dataset: Any, loader: Iterable[Any]) -> "Epochs":
+        """For a dataset with an `epoch` attribute, which new workers get with their copy of it."""
+
+        def start(epoch: int) -> Iterable[Any]:
+            dataset.epoch = epoch
+            return loader
+
+        return cls(start)
+
     def __iter__(self) -> Iterator[Any]:
         self.epoch += 1
         return iter(self.start(self.epoch))

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow
 from datasets.distributed import split_dataset_by_node
 
-from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.loaders.parts.credentials import for_s3fs
 from loaderbench.loaders.parts.epochs import Epochs
 from loaderbench.loaders.parts.indexed import EpochSampler
 from loaderbench.loaders.parts.torch_loader import data_loader
@@ -35,9 +35,10 @@ class Decode:
         return self.rows(dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def _sample(self, row: Mapping[str, Any]) -> Sample:
-        boxes = np.array(row.get("boxes", ()), np.float32).reshape(-1, 4)
-        box_labels = np.array(row.get("box_labels", ()), np.int64)
-        return self.work.sample(row["id"], row["image"]["bytes"], row.get("label", -1), boxes, box_labels)
+        if "label" in row:
+            return self.work.sample(row["id"], row["image"]["bytes"], row["label"])
+        boxes, labels = np.array(row["boxes"], np.float32).reshape(-1, 4), np.array(row["box_labels"], np.int64)
+        return self.work.sample(row["id"], row["image"]["bytes"], -1, boxes, labels)
 
 
 def streamed(spec: LoaderSpec) -> Iterable[Batch]:
@@ -88,7 +89,8 @@ def _load(spec: LoaderSpec, streaming: bool) -> Any:
         streaming=streaming,
         filters=_filters(spec),
         cache_dir=str(spec.scratch),
-        storage_options=s3 and _s3fs_options(s3),
+        storage_options=s3
+        and for_s3fs(s3) | {"default_cache_type": "none"},  # or each of Arrow's reads gets 50 MB more
     )
 
 
@@ -104,17 +106,6 @@ def _shards_deal_evenly(shards: int, spec: LoaderSpec) -> bool:
     if spec.classes is not None:  # a filter may empty any of them
         return False
     return shards % spec.world_size == 0 or shards >= MANY_SHARDS_PER_RANK * spec.world_size
-
-
-def _s3fs_options(s3: S3Access) -> dict[str, Any]:
-    return {
-        "key": s3.access_key,
-        "secret": s3.secret_key,
-        "token": s3.token,
-        "endpoint_url": s3.endpoint,
-        "client_kwargs": {"region_name": s3.region},
-        "default_cache_type": "none",  # Arrow asks for exact ranges; s3fs would add 50 MB to each
-    }
 
 
 def _close_connections() -> None:

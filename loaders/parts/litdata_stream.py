@@ -15,6 +15,7 @@ from litdata.utilities.env import _DistributedEnv
 
 from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.work import Sample
+from loaderbench.loaders.parts.credentials import as_in_boto3
 from loaderbench.loaders.spec import LoaderSpec
 
 LONG_RUN = 16  # consecutive samples
@@ -75,12 +76,6 @@ def open_stream(spec: LoaderSpec) -> Stream:
 
 
 def _client_options(s3: S3Access) -> dict[str, Any]:
-    return {
-        "aws_access_key_id": s3.access_key,
-        "aws_secret_access_key": s3.secret_key,
-        "aws_session_token": s3.token,
-        "region_name": s3.region,
-        "endpoint_url": s3.endpoint,
-        # Its own 1,000 attempts would wait hours for a server that is gone.
-        "config": Config(retries={"mode": "standard", "max_attempts": 5}, connect_timeout=10, read_timeout=30),
-    }
+    # Its own 1,000 attempts would wait hours for a server that is gone.
+    config = Config(retries={"mode": "standard", "max_attempts": 5}, connect_timeout=10, read_timeout=30)
+    return {**as_in_boto3(s3), "config": config}

@@ -68,9 +68,10 @@ class Samples(StreamingDataset):  # type: ignore[misc]
 
     def get_item(self, sample_id: int, retry: int = 7) -> Sample:
         row = super().get_item(sample_id, retry)
-        boxes = np.frombuffer(row.get("boxes", b""), np.float32).reshape(-1, 4)
-        box_labels = np.frombuffer(row.get("labels", b""), np.int64)
-        return self.work.sample(row["id"], row["image"], row.get("label", -1), boxes, box_labels)
+        if "label" in row:
+            return self.work.sample(row["id"], row["image"], row["label"])
+        boxes, labels = np.frombuffer(row["boxes"], np.float32).reshape(-1, 4), np.frombuffer(row["labels"], np.int64)
+        return self.work.sample(row["id"], row["image"], boxes=boxes, box_labels=labels)
 
     def prepare_shard(self, shard_id: int, blocking: bool = True) -> None:
         """After a failed download, Mosaic ends this worker's epoch without a word and leaves the others waiting."""

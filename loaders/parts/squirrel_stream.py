@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from squirrel.driver import MessagepackDriver
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loaderbench.datasets.location import S3Access
+from loaderbench.datasets.record import NO_BOXES, NO_LABELS
 from loaderbench.datasets.work import Sample
+from loaderbench.loaders.parts.credentials import for_s3fs
 from loaderbench.loaders.parts.shards import Scan, deal, wanted
 from loaderbench.loaders.spec import LoaderSpec
 
-_ABSENT = {"label": -1, "boxes": np.zeros((0, 4), np.float32), "labels": np.zeros(0, np.int64)}
+_ABSENT = {"label": -1, "boxes": NO_BOXES, "labels": NO_LABELS}
 
 
 class Samples(IterableDataset[Sample]):
@@ -30,7 +30,8 @@ class Samples(IterableDataset[Sample]):
         worker = info.id if (info := get_worker_info()) else 0
         share = deal(self.keys, spec, epoch, worker, spec.workers)
         # Made here, in the worker: s3fs does not survive a fork.
-        driver = MessagepackDriver(spec.location.root, storage_options=_storage_options(spec.location.s3))
+        access = spec.location.s3
+        driver = MessagepackDriver(spec.location.root, storage_options=for_s3fs(access) if access else {})
         # Threads would fetch nothing ahead, since the store hands them a shard as a lazy generator.
         rows = driver.get_iter(keys_iterable=share.shards, max_workers=1).map(_ABSENT.__or__)
         if not self.scan.keeps_all:
@@ -43,15 +44,3 @@ class Samples(IterableDataset[Sample]):
 
     def _decode(self, row: dict[str, Any]) -> Sample:
         return self.spec.work.sample(row["id"], row["image"], row["label"], row["boxes"], row["labels"])
-
-
-def _storage_options(s3: S3Access | None) -> dict[str, Any]:
-    if s3 is None:
-        return {}
-    return {
-        "key": s3.access_key,
-        "secret": s3.secret_key,
-        "token": s3.token,
-        "endpoint_url": s3.endpoint,
-        "client_kwargs": {"region_name": s3.region},
-    }

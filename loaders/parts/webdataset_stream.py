@@ -10,20 +10,18 @@ import webdataset as wds
 from torch.utils.data import IterableDataset, get_worker_info
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from loaderbench.datasets.record import Boxes, Ints
+from loaderbench.datasets.record import NO_BOXES, NO_LABELS, Boxes, Ints
 from loaderbench.datasets.work import Batch
 from loaderbench.loaders.parts.shards import Scan, deal, wanted
 from loaderbench.loaders.spec import LoaderSpec
-
-_NO_BOXES = np.zeros((0, 4), np.float32), np.zeros(0, np.int64)
 
 
 class Stored(NamedTuple):
     id: int
     encoded: bytes
     label: int
-    boxes: Boxes
-    box_labels: Ints
+    boxes: Boxes = NO_BOXES
+    box_labels: Ints = NO_LABELS
 
 
 class Batches(IterableDataset[Batch]):
@@ -65,7 +63,7 @@ class Batches(IterableDataset[Batch]):
 def _parse(files: dict[str, Any]) -> Stored:
     id, encoded = int(files["__key__"]), files.get("jpg") or files["png"]
     if "cls" in files:
-        return Stored(id, encoded, int(files["cls"]), *_NO_BOXES)
+        return Stored(id, encoded, int(files["cls"]))
     objects = json.loads(files["json"])
     boxes = np.array(objects["boxes"], np.float32).reshape(-1, 4)
     return Stored(id, encoded, -1, boxes, np.array(objects["labels"], np.int64))

@@ -10,8 +10,6 @@ import tiny
 from loaderbench.datasets.geometry import Size
 from loaderbench.datasets.work import MEAN, STD, Work
 
-NO_BOXES = np.zeros((0, 4), np.float32), np.zeros(0, np.int64)
-
 
 @pytest.mark.parametrize("decoder", ["pil", "torchcodec"])
 @pytest.mark.parametrize(("mode", "format"), [("RGB", "jpeg"), ("L", "jpeg"), ("RGB", "png"), ("L", "png")])
@@ -19,19 +17,17 @@ def test_without_randomness_it_is_torchvision_s_recipe(decoder, mode, format):
     encoded = tiny.encode(tiny.picture(1, 96, 64).convert(mode), format)
     steps = [transforms.CenterCrop(64), transforms.Resize(32), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
     expected = transforms.Compose(steps)(Image.open(io.BytesIO(encoded)).convert("RGB"))
-    image = Work("classification", Size(32, 32), decoder=decoder, augment=False).sample(0, encoded, 3, *NO_BOXES)[
-        "image"
-    ]
+    image = Work("classification", Size(32, 32), decoder=decoder, augment=False).sample(0, encoded, 3)["image"]
     torch.testing.assert_close(image, expected, atol=1e-5 if decoder == "pil" else 0.04, rtol=0)
     assert image.is_contiguous()
 
 
 def test_the_paper_s_transform_flips_half_and_cuts_out_one_square():
     encoded, flips = tiny.encode(tiny.picture(1)), 0
-    plain = Work("classification", Size(32, 32), augment=False).sample(0, encoded, 0, *NO_BOXES)["image"]
+    plain = Work("classification", Size(32, 32), augment=False).sample(0, encoded, 0)["image"]
     torch.manual_seed(0)
     for _ in range(200):
-        image = Work("classification", Size(32, 32)).sample(0, encoded, 0, *NO_BOXES)["image"]
+        image = Work("classification", Size(32, 32)).sample(0, encoded, 0)["image"]
         kept = image != 0
         assert (~kept).sum() == 3 * 8 * 8
         flips += not torch.equal(image[kept], plain[kept])
@@ -53,9 +49,7 @@ def test_boxes_follow_their_objects_through_crop_and_flip():
 
 def test_rect_pads_a_batch_only_to_its_largest_image():
     work = Work("classification", Size(40, 40), augment=False, rect=True)
-    batch = work.collate(
-        [work.sample(0, tiny.encode(tiny.picture(0, 80, height)), 0, *NO_BOXES) for height in (20, 40)]
-    )
+    batch = work.collate([work.sample(0, tiny.encode(tiny.picture(0, 80, height)), 0) for height in (20, 40)])
     assert batch["image"].shape == (2, 3, 20, 40)
     assert batch["size"].tolist() == [[10, 40], [20, 40]]
     assert not batch["image"][0, :, 10:].any()

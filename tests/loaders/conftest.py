@@ -2,8 +2,14 @@ from contextlib import closing
 
 import pytest
 
+from apart import Apart
 from libraries import require_minio
 from loaderbench.storage.server import Server
+
+
+@pytest.fixture
+def within(sweep):
+    return lambda name: Apart(sweep.runner.host, name)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import tiny
-from abroad import call
 from loaderbench.loaders import deeplake as adapter
 from specs import ids, written
 
@@ -21,6 +20,5 @@ def write_in_many_commits(root):
     assert ids(adapter.DeepLake().open(replace(spec, classes=(1, 3)))) == [1, 3, 6, 8, 11, 13, 16, 18, 21]
 
 
-def test_bytes_and_queries_hold_across_commits(tmp_path):
-    done = call("deeplake", write_in_many_commits, tmp_path)
-    assert done.returncode == 0, done.stderr.decode()
+def test_bytes_and_queries_hold_across_commits(within, tmp_path):
+    within("deeplake")(write_in_many_commits, tmp_path)

@@ -4,19 +4,17 @@ from pathlib import Path
 
 import pytest
 
-import apart
 import huggingface_probes as probes
-from loaderbench.datasets.errors import Unsupported
+from apart import NotOk
 from loaderbench.datasets.location import Location, S3Access
 from storing import closed_port
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module")
-def call():
-    with apart.process_for("huggingface") as call:
-        yield call
+@pytest.fixture
+def call(within):
+    return within("huggingface")
 
 
 @pytest.mark.parametrize(("knobs", "seconds"), [({}, 0), ({"epoch_end_sleep_s": 5.0}, 5)])
@@ -51,14 +49,14 @@ def test_each_way_of_reading_is_exact_in_a_folder_named_like_a_pattern(call, tmp
 
 
 def test_a_missing_file_does_not_shorten_the_epoch(call, tmp_path):
-    with pytest.raises(FileNotFoundError, match="Expected 3 Parquet files"):
+    with pytest.raises(NotOk, match="FileNotFoundError: Expected 3 Parquet files"):
         call(probes.open_with_a_file_gone, tmp_path)
 
 
 def test_a_downloaded_copy_does_not_pass_for_remote_storage(call, tmp_path):
     with closed_port() as endpoint:
         location = Location("s3://bucket/data", S3Access("key", "secret", endpoint=endpoint))
-        with pytest.raises(Unsupported, match="streaming=false"):
+        with pytest.raises(NotOk, match=r"^unsupported: .*streaming=false"):
             call(probes.two_epochs, tmp_path, {"streaming": False}, {"location": location})
 
 

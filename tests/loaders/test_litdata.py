@@ -1,15 +1,13 @@
 import pytest
 
-import apart
 import litdata_probes as probes
-from loaderbench.datasets.errors import Unsupported
+from apart import NotOk
 from storing import closed_port
 
 
-@pytest.fixture(scope="module")
-def call():
-    with apart.process_for("litdata") as call:
-        yield call
+@pytest.fixture
+def call(within):
+    return within("litdata")
 
 
 def test_an_epoch_is_exact_after_one_that_was_broken_off(call, tmp_path):
@@ -31,7 +29,7 @@ def test_a_subset_is_not_split_again(call, tmp_path):
 
 
 def test_too_few_samples_for_a_batch_on_each_rank_are_refused(call, tmp_path):
-    with pytest.raises(Unsupported, match="lower batch_size"):
+    with pytest.raises(NotOk, match=r"^unsupported: .*lower batch_size"):
         call(probes.open_on_three_ranks, tmp_path, 11)
 
 

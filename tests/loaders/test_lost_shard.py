@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from abroad import call
 from loaderbench.datasets.location import Location
 from loaderbench.loaders.registry import find_adapter
 from specs import written
@@ -34,6 +33,5 @@ def read_before_and_after_the_loss(name, shard_prefix, cause, access, root):
     ("name", "shard_prefix", "cause"),
     [("hub", "images/chunks/", "NoSuchKey"), ("squirrel", "0", r"0000002\.gz"), ("mosaic", "shard.", "Not Found")],
 )
-def test_a_lost_shard_is_an_error(name, shard_prefix, cause, access, tmp_path):
-    done = call(name, read_before_and_after_the_loss, name, shard_prefix, cause, access, tmp_path)
-    assert done.returncode == 0, done.stderr.decode()
+def test_a_lost_shard_is_an_error(name, shard_prefix, cause, access, within, tmp_path):
+    within(name)(read_before_and_after_the_loss, name, shard_prefix, cause, access, tmp_path)

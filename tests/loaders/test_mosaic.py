@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from abroad import call
 from loaderbench.loaders.registry import find_adapter
 from specs import written
 
@@ -16,16 +15,16 @@ def die_in_mid_epoch(root):
 
     batches = iter(find_adapter("mosaic").open(written("mosaic", root, workers=2)))
     next(batches)
-    print(Path("/proc/self/maps").read_text(), flush=True)
+    print(*re.findall("/dev/shm/.*", Path("/proc/self/maps").read_text()), flush=True)
     for child in psutil.Process().children(recursive=True):  # Python's resource tracker too, as a watchdog would
         child.kill()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
-def test_no_shared_memory_outlives_a_kill(tmp_path):
-    done = call("mosaic", die_in_mid_epoch, tmp_path)
-    assert done.returncode == -signal.SIGKILL, done.stderr.decode()
-    numbers = set(re.findall(r"/dev/shm/(\d+)_shard_states", done.stdout.decode()))
+def test_no_shared_memory_outlives_a_kill(within, tmp_path):
+    outcome = within("mosaic").outcome(die_in_mid_epoch, tmp_path)
+    assert "ended by SIGKILL" in outcome.message, outcome.log
+    numbers = set(re.findall(r"/dev/shm/(\d+)_shard_states", outcome.log))
     assert len(numbers) == 1
     assert not list(Path("/dev/shm").glob(f"{numbers.pop()}_*"))

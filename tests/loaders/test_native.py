@@ -1,26 +1,18 @@
 """FFCV and DALI, which do the shared work with operators of their own."""
 
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
 
-import apart
 import native_probes as probes
+from apart import NotOk
 from loaderbench.datasets.errors import Unavailable, Unsupported
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.loaders.parts import ffcv_build
 from loaderbench.loaders.registry import find_adapter
 
 both = pytest.mark.parametrize("name", ["ffcv", "dali"])
-
-
-@pytest.fixture(scope="module")
-def within():
-    with ExitStack() as stack:
-        yield cache(lambda name: stack.enter_context(apart.process_for(name)))
 
 
 @pytest.mark.parametrize(("name", "bound"), [("ffcv", 4), ("dali", 1)])
@@ -63,7 +55,7 @@ def test_work_that_needs_other_operators_is_refused(name, work, tmp_path):
 
 
 def test_ffcv_raises_what_a_step_raised(within, tmp_path):
-    with pytest.raises(IndexError):
+    with pytest.raises(NotOk, match=r"^failed: IndexError"):
         within("ffcv")(probes.ffcv_with_a_failing_step, tmp_path)
 
 
@@ -99,7 +91,7 @@ def test_ffcv_names_the_packages_that_it_lacks(monkeypatch, tmp_path):
 
 
 def test_dali_raises_at_a_missing_file(within, tmp_path):
-    with pytest.raises(RuntimeError, match=r"^DALI could not read an image .*0000017\.jpg"):
+    with pytest.raises(NotOk, match=r"^failed: RuntimeError: DALI could not read an image .*0000017\.jpg"):
         within("dali")(probes.dali_with_a_missing_file, tmp_path)
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from abroad import call
 from loaderbench.datasets.location import Location
 from loaderbench.loaders.registry import find_adapter
 from specs import ids, written
@@ -31,6 +30,5 @@ def read_with_and_without_a_refusal(name, access, root):
 
 
 @pytest.mark.parametrize("name", ["deeplake", "s3torch", "spdl", "torchdata", "webdataset"])
-def test_a_refused_read_is_an_error_that_names_the_cause(name, access, tmp_path):
-    done = call(name, read_with_and_without_a_refusal, name, access, tmp_path)
-    assert done.returncode == 0, done.stderr.decode()
+def test_a_refused_read_is_an_error_that_names_the_cause(name, access, within, tmp_path):
+    within(name)(read_with_and_without_a_refusal, name, access, tmp_path)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from abroad import call
+from commands import OWN_CODE
 from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.torchdata import TorchData
 from specs import ids, written
@@ -26,10 +26,16 @@ def leave_and_resume_epochs(root):
             assert worker.exitcode == 0
 
 
-def test_threads_and_processes_are_exact_after_a_broken_epoch_and_end_quietly(tmp_path):
-    done = call("torchdata", leave_and_resume_epochs, tmp_path)
-    assert done.returncode == 0, done.stderr.decode()
-    assert b"Traceback" not in done.stderr
+def test_threads_and_processes_are_exact_after_a_broken_epoch_and_end_quietly(within, tmp_path):
+    outcome = within("torchdata").outcome(leave_and_resume_epochs, tmp_path)
+    assert outcome.status == "ok", outcome.log
+    assert "Traceback" not in outcome.log
+
+
+def test_a_killed_worker_is_named_though_the_library_waits_for_it(trials):
+    (row,) = trials(f"loader=torchdata transform=custom transform.factory={OWN_CODE}:kills_its_worker")
+    assert row["status"] == "failed"
+    assert "A worker was ended by SIGKILL. This usually means that memory ran out" in row["message"]
 
 
 def test_an_unknown_method_is_refused():

@@ -1,28 +1,36 @@
-"""Tries an adapter in a contained process of its own, so that pytest never imports the library."""
+"""Calls a test's function where a library's trials run: in its interpreter, contained, and in a fresh process."""
 
-import multiprocessing
-import os
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+import pickle
 
 from libraries import require
+from loaderbench.datasets import factory
 from loaderbench.loaders.registry import find_adapter
+from loaderbench.trial.containment import contained
+from loaderbench.trial.job import Outcome, Ranks, Request
 
 
-@contextmanager
-def process_for(name):
-    """Yields `call(function, *arguments)`. The function must come from a module in this folder."""
-    require(name)
-    package = find_adapter(name).package
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=_contain, initargs=(package.environment,)) as pool:
-        yield lambda function, *arguments: pool.submit(function, *arguments).result(timeout=300)
+class NotOk(Exception):
+    """`STATUS: MESSAGE`, as a row would have them."""
 
 
-def _contain(environment):
-    os.environ.update(environment)
-    root = Path(__file__).resolve().parents[2]
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != root]
-    multiprocessing.set_start_method(None, force=True)  # the platform's own, as in a trial
+class Apart:
+    def __init__(self, host, name):
+        self.host, self.name = host, name
+
+    def __call__(self, function, *arguments):
+        outcome = self.outcome(function, *arguments)
+        if outcome.status != "ok":
+            print(outcome.log)
+            raise NotOk(f"{outcome.status}: {outcome.message}")
+        return outcome.cells["returned"]
+
+    def outcome(self, function, *arguments):
+        job = pickle.dumps((f"{function.__code__.co_filename}:{function.__name__}", arguments))
+        environment = contained(find_adapter(self.name).package, None)
+        request = Request(task=f"{__file__}:run", job=job, ranks=Ranks(), environment=environment, timeout_s=240)
+        return self.host.server(require(self.name)).run(request)
+
+
+def run(job, seat):
+    reference, arguments = job
+    return Outcome(cells={"returned": factory.load(reference)(*arguments)})

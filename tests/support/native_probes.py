@@ -1,4 +1,4 @@
-"""Experiments on the libraries that bring their own operators, for `apart.process_for`."""
+"""Experiments on the libraries that bring their own operators, for `apart` to run."""
 
 import resource
 import tempfile
@@ -12,14 +12,11 @@ import pytest
 from PIL import Image
 
 import tiny
-from loaderbench.config.groups import Groups
 from loaderbench.datasets.geometry import Size
-from loaderbench.datasets.location import Location
-from loaderbench.datasets.prepared import Prepared, write_prepared
+from loaderbench.datasets.prepared import write_prepared
 from loaderbench.datasets.record import Record
-from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.loaders.registry import find_adapter
-from loaderbench.loaders.spec import LoaderSpec
+from specs import ids, written
 
 TARGET = Size(24, 40)
 
@@ -44,42 +41,25 @@ def white_boxes():
 
 
 def spec_of(name, root, task="classification", records=None, knobs=None, **work):
-    from loaderbench.datasets.work import Work
-
-    adapter, folder = find_adapter(name), Path(tempfile.mkdtemp(dir=root))
+    folder = Path(tempfile.mkdtemp(dir=root))
     data = write_prepared(folder, task, tiny.CLASSES, records) if records else tiny.prepared(folder, task)
-    knobs = {**Groups().knobs("loader", name), "jit_cache": True, **(knobs or {})}
-    if adapter.format != PLAIN_FILES:
-        adapter.write(data, folder, knobs)
-    return LoaderSpec(
-        batch_size=4,
-        workers=0,
-        knobs=knobs,
-        location=Location(str(folder)),
-        files=(),
-        manifest=data.manifest,
-        work=Work(task, **{"size": TARGET, "augment": False} | work),
-        scratch=folder,
-    )
+    spec = written(name, root, data=data, jit_cache=True, **(knobs or {}))
+    return replace(spec, work=replace(spec.work, **{"size": TARGET, "augment": False} | work))
 
 
 def opened(name, spec):
     return closing(find_adapter(name).open(spec))
 
 
-def ids(loader):
-    return [id for batch in list(loader) for id in batch["id"].tolist()]  # read only after the epoch has ended
-
-
 def worst_difference(name, root, transform):
     spec = spec_of(name, root, records=ramps(), transform=transform)
-    data, std = Prepared.open(spec.scratch), spec.work.mean_and_std[1][:, None, None]
+    data, std = list(ramps()), spec.work.mean_and_std[1][:, None, None]
     differences = []
     with opened(name, spec) as loader:
         for batch in loader:
             assert batch["image"].is_contiguous()
             for id, image in zip(batch["id"].tolist(), batch["image"], strict=True):
-                expected = spec.work.sample(id, data[id].image, 0, None, None)["image"]
+                expected = spec.work.sample(id, data[id].image)["image"]
                 differences.append(float(((image - expected).abs().numpy() * std * 255).mean((1, 2)).max()))
     assert len(differences) == len(data)
     return max(differences)

@@ -147,6 +147,10 @@ def sevens(work):
     return lambda image: torch.full((3, 5, 6), 7.0)
 
 
+def kills_its_worker(work):
+    return lambda image: os.kill(os.getpid(), signal.SIGKILL)
+
+
 def quicker_with_workers(spec):
     """Ten times quicker with 3 workers, and broken with 1."""
     return Batches(spec, 10, lambda index: time.sleep({0: 0.05, 2: 0.05, 3: 0.005}[spec.workers]))

@@ -1,4 +1,4 @@
-"""Opening an adapter without a trial. It imports the library, so it is only for what `apart` or `abroad` runs."""
+"""Opening an adapter without a trial. Writing imports the library, so this is for what `apart` runs."""
 
 from pathlib import Path
 from tempfile import mkdtemp
@@ -12,13 +12,13 @@ from loaderbench.loaders.registry import find_adapter
 from loaderbench.loaders.spec import LoaderSpec
 
 
-def written(name, root, count=23, workers=0, **knobs):
-    """The spec of `count` tiny images in the library's format."""
+def written(name, root, count=23, workers=0, data=None, **knobs):
+    """The spec of prepared `data`, or of `count` tiny images, in the library's format."""
     from loaderbench.datasets.work import Work
 
     root.mkdir(exist_ok=True)
     adapter, knobs = find_adapter(name), Groups().knobs("loader", name) | knobs
-    data = tiny.prepared(Path(mkdtemp(dir=root)), count=count)
+    data = data or tiny.prepared(Path(mkdtemp(dir=root)), count=count)
     folder = data.folder
     if adapter.format != PLAIN_FILES:
         adapter.write(data, folder := Path(mkdtemp(dir=root)), knobs)
@@ -29,10 +29,11 @@ def written(name, root, count=23, workers=0, **knobs):
         location=Location(str(folder)),
         files=tuple(sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())),
         manifest=data.manifest,
-        work=Work("classification", Size(32, 32)),
+        work=Work(data.manifest.task, Size(32, 32)),
         scratch=Path(mkdtemp(dir=root)),
     )
 
 
 def ids(loader):
-    return [id for batch in loader for id in batch["id"].tolist()]
+    """Read only once the epoch has ended, so that a reused buffer shows."""
+    return [id for batch in list(loader) for id in batch["id"].tolist()]

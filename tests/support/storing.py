@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 
-from loaderbench.config.settings import Choice, Config
+from loaderbench.settings import Choice, Config
 
 
 def config(storage="local", network="direct", cache="warm", shape=None, **knobs):

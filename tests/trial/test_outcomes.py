@@ -4,7 +4,8 @@ import pytest
 
 from commands import left_by_trials, own
 from libraries import require_minio
-from loaderbench.results.machine import gpu_names, usable_cores
+from loaderbench.datasets.cores import usable_cores
+from loaderbench.results.machine import gpu_names
 
 
 def test_a_row_has_its_figures_and_a_trace_that_gives_them(trials, results):

@@ -34,6 +34,19 @@ def test_a_mapping_or_a_yaml_file_of_keys_will_do(data_dir, tmp_path):
     assert ids_of(loaderbench.open_loader(tmp_path / "best.yaml")) == list(range(60))
 
 
+@pytest.mark.parametrize("name", ["pytorch", "torchdata"])
+def test_a_loader_that_reads_by_index_knows_its_length(data_dir, name):
+    with loaderbench.open_loader(SMALL | {"loader": name, "filter": ["0", "13"]}, data_dir) as loader:
+        assert len(loader) == len(list(loader)) == 2
+
+
+def test_a_stream_does_not_guess_its_length(data_dir):
+    with loaderbench.open_loader(SMALL | {"loader": "webdataset"}, data_dir) as loader:
+        assert loader
+        with pytest.raises(TypeError, match="not known beforehand"):
+            len(loader)
+
+
 def test_wrong_keys_are_refused(data_dir):
     with pytest.raises(loaderbench.UsageError, match="did you mean workers"):
         loaderbench.open_loader({"worker": 2}, data_dir)

@@ -1,6 +1,7 @@
 """The loader that a trial measured, for a user's own training loop."""
 
 import json
+import math
 import os
 import sys
 import tempfile
@@ -20,18 +21,20 @@ import yaml
 
 from loaderbench.config.expand import config_from_keys, options_from_keys
 from loaderbench.config.groups import Groups
-from loaderbench.config.settings import Config, RunOptions
 from loaderbench.datasets import factory
 from loaderbench.datasets.errors import UsageError
 from loaderbench.loaders.package import Package
+from loaderbench.loaders.parts.indexed import EpochSampler
 from loaderbench.loaders.spec import Spec
 from loaderbench.ranks.team import Team
 from loaderbench.results.columns import COLUMNS
+from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import plan_all
 from loaderbench.sweep.runner import Runner
 from loaderbench.sweep.support import adapter_of
+from loaderbench.timing.method import length_of
 from loaderbench.trial import opening
 from loaderbench.trial.job import Data, Outcome
 
@@ -42,14 +45,23 @@ _NOT_THE_LOADER = ("model", "protocol", "network", "barrier", "ranks", "gpus", "
 class Loader:
     """Iterate it once per epoch. `close` ends its workers, removes its caches and stops a MinIO started for it."""
 
-    def __init__(self, batches: Iterable[Any], cleanup: ExitStack) -> None:
-        self._batches = batches
+    def __init__(self, batches: Iterable[Any], length: int | None, cleanup: ExitStack) -> None:
+        self._batches, self._length = batches, length
         self._finalizer = weakref.finalize(self, _close_in, os.getpid(), cleanup)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._finalizer.alive:
             raise UsageError("This loader is closed.")
         yield from self._batches
+
+    def __len__(self) -> int:
+        """The batches of an epoch on this rank."""
+        if self._length is None:
+            raise TypeError("This library makes its batches as it streams, so their number is not known beforehand.")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
 
     def __enter__(self) -> Self:
         return self
@@ -80,10 +92,11 @@ def open_loader(
     with ExitStack() as cleanup:
         if chosen.loader.name == "custom":
             batches = factory.load(chosen.loader.knobs["factory"])(basic)
+            length = length_of(batches)
         else:
-            batches = _open_library(chosen, options, basic, cleanup)
+            batches, length = _open_library(chosen, options, basic, cleanup)
         cleanup.callback(getattr(batches, "close", lambda: None))
-        return Loader(batches, cleanup.pop_all())
+        return Loader(batches, length, cleanup.pop_all())
 
 
 def _keys(config: str | os.PathLike[str] | Mapping[str, Any], groups: Groups) -> dict[str, Any]:
@@ -113,7 +126,9 @@ def _keys(config: str | os.PathLike[str] | Mapping[str, Any], groups: Groups) ->
     return keys
 
 
-def _open_library(config: Config, options: RunOptions, basic: Spec, cleanup: ExitStack) -> Iterable[Any]:
+def _open_library(
+    config: Config, options: RunOptions, basic: Spec, cleanup: ExitStack
+) -> tuple[Iterable[Any], int | None]:
     (plan,) = plan_all([replace(config, ranks=basic.world_size)], options.data_dir)
     if plan.installation and Path(plan.installation.python).parent != Path(sys.executable).parent:
         raise UsageError(
@@ -129,7 +144,9 @@ def _open_library(config: Config, options: RunOptions, basic: Spec, cleanup: Exi
     _warn_of_environment(config.loader.name, adapter.package)
     data = Data(plan.samples, location, copy.files, copy.nbytes)
     scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loaderbench-")))
-    return opening.open_share(adapter, opening.dealt(opening.loader_spec(config, data, basic, scratch), config))
+    spec = opening.dealt(opening.loader_spec(config, data, basic, scratch), config)
+    length = math.ceil(len(EpochSampler(spec)) / spec.batch_size) if adapter.supports.ordered else None
+    return opening.open_share(adapter, spec), length
 
 
 def _warn_of_environment(name: str, package: Package) -> None:

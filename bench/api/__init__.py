@@ -1,0 +1,1 @@
+"""The functions that run in a caller's own process. `loaderbench` exports them."""
