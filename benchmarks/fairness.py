@@ -47,10 +47,8 @@ def main() -> int:
     means, is_unfair = [], False
     for name in arguments.loaders:
         storage = "local" if find_adapter(name).supports.local else "minio storage.count=false"
-        keys = (
-            f"loader={name} storage={storage} gpus=0 dataset.samples={arguments.samples} batch_size=32 protocol=epochs"
-        )
-        configs, options = expand(keys.split(), False, Groups())
+        keys = f"loader={name} storage={storage} gpus=0 dataset.samples={arguments.samples} batch_size=32"
+        configs, options = expand([*keys.split(), "protocol=epochs", "protocol.epochs=3"], False, Groups())
         with Sweep(options) as sweep:
             (plan,) = sweep.plan(configs)
             if obstacles := sweep.stage([plan]):

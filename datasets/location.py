@@ -93,7 +93,7 @@ class Location:
         return io.BufferedReader(_Download(self.s3.client(), *self.bucket_and_key(key)), 2**16)
 
     def read(self, key: str) -> bytes:
-        with self.open(key) as stream:
+        with self.open(key) if self.s3 else io.FileIO(self.url(key)) as stream:  # a Path and a buffer cost 10 µs
             return stream.read()
 
 

@@ -24,7 +24,9 @@ REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE|OPTIONS) ")
 STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 CHUNK = 256 * 1024
 TICK_S = 0.002  # the resolution of the timeline, and the longest that one chunk holds a capped link
-CATCH_UP_S = 0.02  # how much lateness of our own a running transfer may make up for
+CATCH_UP_S = 0.02  # how much lateness of our own a running transfer, or the next requests, may make up for
+CATCH_UP_SHARE = 0.2  # of one round trip
+SHORTEST_SLEEP_S = 0.0001  # a shorter one would take this long anyway
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Relay:
         self.up, self.down = Wire(shape.mbps), Wire(shape.mbps)
         self.counts, self.lock = Counts(), threading.Lock()
         self.cpu_before = time.process_time()
+        self.owed_s = 0.0
 
     def serve(self, listener: socket.socket) -> None:
         try:
@@ -115,6 +118,22 @@ class Relay:
             server.settimeout(None)
             return server
         raise failure
+
+    def hold(self) -> tuple[float, float]:
+        """Wait for a round trip, and return it as drawn and as it turned out.
+
+        A sleep always ends late, by milliseconds on a busy machine, so later ones are cut short to keep the mean true.
+        """
+        arrived = time.monotonic()
+        with self.lock:
+            drawn = self.shape.round_trip_s(self.draws)
+            repaid = min(self.owed_s, CATCH_UP_SHARE * drawn, drawn - self.shape.min_ms / 1000)
+            self.owed_s -= repaid
+        sleep_until(arrived + drawn - repaid)
+        held = time.monotonic() - arrived
+        with self.lock:
+            self.owed_s = min(self.owed_s + held - (drawn - repaid), CATCH_UP_S)
+        return drawn, held
 
     def delivered(self, size: int) -> None:
         with self.lock:
@@ -154,14 +173,13 @@ class Connection:
         relay, counts = self.relay, self.relay.counts
         while data := self.client.recv(relay.up.chunk):
             if is_first := self.asked_at is None:
-                arrived, delay = time.monotonic(), relay.shape.round_trip_s(relay.draws)
-                sleep_until(arrived + delay)
-                self.asked_at = now = time.monotonic()
+                drawn, held = relay.hold()
+                self.asked_at = time.monotonic()
                 if REQUEST.match(data):
                     with relay.lock:
                         counts.requests += 1
-                        counts.asked_s += delay
-                        counts.held_s += now - arrived
+                        counts.asked_s += drawn
+                        counts.held_s += held
             relay.up.carry(len(data), is_first)
             self.server.sendall(data)
 
@@ -186,7 +204,7 @@ def tally(counter: dict[str, int], name: str) -> None:
 
 
 def sleep_until(due: float) -> None:
-    if (left := due - time.monotonic()) > 0:
+    if (left := due - time.monotonic()) > SHORTEST_SLEEP_S:
         time.sleep(left)
 
 

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ Floats = NDArray[np.float64]
 
 # The batch is asked for and arrives; once every rank has one the step begins, and is done.
 STEP = np.dtype([(name, np.float64) for name in ("asked", "arrived", "began", "done", "samples")])
+pack_step = Struct(f"{len(STEP)}d").pack
 
 
 @dataclass

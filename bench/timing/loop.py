@@ -7,7 +7,7 @@ from typing import Any
 from loaderbench.ranks.gate import Gate
 from loaderbench.ranks.team import Team
 from loaderbench.timing.batches import BatchReader
-from loaderbench.timing.epoch import Epoch
+from loaderbench.timing.epoch import Epoch, pack_step
 
 Step = Callable[[Any], object]
 _END: Any = object()
@@ -42,7 +42,7 @@ class Loop:
     def run(self, steps: float = 1, seconds: float = 0.0) -> bool:
         """Step until both minimums are met. False means that the epoch ended first."""
         epoch, batches, reader, step = self.epochs[-1], self._batches, self.reader, self.step
-        meet, clock, pulse, note, keep = self._meet, self.clock, self.pulse, epoch.steps.extend, epoch.ids.append
+        meet, clock, pulse, note, keep = self._meet, self.clock, self.pulse, epoch.steps.frombytes, epoch.ids.append
         done = clock()
         deadline, more = done + seconds, True
         while more:
@@ -65,7 +65,7 @@ class Loop:
             if step:
                 step(batch)
             pulse[0] = done = clock()
-            note((asked, arrived, began, done, samples))
+            note(pack_step(asked, arrived, began, done, samples))
             keep(ids)
         return True
 

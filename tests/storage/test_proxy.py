@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from loaderbench.datasets.location import Location, S3Access
+from loaderbench.storage import relay
 from loaderbench.storage.link import Link
 from loaderbench.storage.proxy import Proxy
 from loaderbench.storage.relay import Counts, Shape
@@ -71,8 +73,19 @@ def test_the_presets_draw_the_papers_round_trips(name, mean, spread, least):
 def test_a_request_takes_a_round_trip_and_a_new_connection_another():
     with linked(Shape(rtt_ms=50)) as link, connect(link) as connection:
         assert seconds_for(connection, 10) >= 0.1
-        assert seconds_for(connection, 10) >= 0.05
+        assert seconds_for(connection, 10) >= 0.04  # it may make up for a late first one
         assert link.cells()["rtt_ms"] >= 50
+
+
+def test_late_wake_ups_are_made_up_for(monkeypatch):
+    now = [0.0]
+    late = SimpleNamespace(
+        monotonic=lambda: now[0], sleep=lambda seconds: now.__setitem__(0, now[0] + seconds + 0.002), process_time=float
+    )
+    monkeypatch.setattr(relay, "time", late)
+    link = relay.Relay(("unused", 0), Shape(rtt_ms=20, jitter_ms=2, min_ms=10), seed=0)
+    drawn, held = zip(*(link.hold() for _ in range(200)), strict=True)
+    assert statistics.fmean(held) == pytest.approx(statistics.fmean(drawn), rel=0.002)
 
 
 def test_a_long_transfer_is_one_request_with_one_delay():
