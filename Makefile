@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TYPING := build/typing/loaderbench
+BENCHMARKS := accuracy overhead self_against_self fairness planted_causes tune_landscapes tune_against_grid
 
-.PHONY: bench paper setup test lint typing-tree
+.PHONY: bench paper selfbench setup test lint typing-tree
 
 bench: setup
 	$(BIN)/loaderbench run experiment=quick $(ARGS)
@@ -10,6 +11,12 @@ bench: setup
 paper: setup
 	$(BIN)/loaderbench install --if-possible hub squirrel
 	$(BIN)/loaderbench run experiment=paper $(ARGS)
+
+# Each runs even if the one before missed its target.
+selfbench: setup
+	@missed=; for name in $(BENCHMARKS); do \
+	  printf '\n%s\n' "== $$name"; $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
+	done; [ -z "$$missed" ] || { echo "Missed:$$missed"; exit 1; }
 
 # FFCV and MinIO need programs that pip cannot bring. Without those they are skipped, with the remedy.
 setup: .venv/installed

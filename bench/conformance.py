@@ -29,12 +29,13 @@ __all__ = ["PARTS", "check"]
 PARTS = ("basics", "corners", "ranks", "remote")
 
 # 101 samples in batches of 8 and shards of 17: nothing divides.
-_COMMON = {"gpus": 0, "batch_size": 8, "loader.shard_size": 17, "protocol": "epochs"}
+_COMMON = {"gpus": 0, "batch_size": 8, "loader.shard_size": 17, "loader.jit_cache": True, "protocol": "epochs"}
 _NOISE = {"dataset": "random", "dataset.samples": 101, "dataset.image_size": 32}
 _BOXES = {"dataset": "random_boxes", "dataset.samples": 101}
 _SOME_NOISE = _NOISE | {"filter": ["0", "3", "4", "7", "13", "15", "18"]}
 _SOME_BOXES = _BOXES | {"filter": "paper"}
 _ONE_SHARD = {"loader.shard_size": 1000}
+_LEFT_MIDWAY = {"protocol": "cutoff", "protocol.batches": 3, "loader.jit_cache": False}
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _cases(part: str, folder: Path) -> list[_Case]:
             _Case(mixed | {"dataset.path": folder / "jpeg", "transform": "imagenet"}, may_decline=True),
             _Case(_NOISE | {"dataset.samples": 3}),
             _Case(_NOISE | _ONE_SHARD),
-            _Case(_NOISE | {"protocol": "cutoff", "protocol.batches": 3}, "run"),  # leaves an epoch midway
+            _Case(_NOISE | _LEFT_MIDWAY, "run"),
         ],
         "ranks": lambda: [
             _Case(_SOME_NOISE | {"ranks": 2}),

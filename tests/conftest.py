@@ -27,6 +27,12 @@ def own_host_lock(tmp_path_factory):
     os.environ[LOCK_VARIABLE] = str(tmp_path_factory.mktemp("lock"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_compiler(tmp_path_factory):
+    """FFCV's code need not be fast here. It is cached apart, where no measurement can come across it."""
+    os.environ.update(NUMBA_OPT="0", NUMBA_CACHE_DIR=str(tmp_path_factory.mktemp("numba")))
+
+
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
     return tmp_path_factory.mktemp("data")

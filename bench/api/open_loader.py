@@ -101,14 +101,7 @@ def open_loader(
 
 def _keys(config: str | os.PathLike[str] | Mapping[str, Any], groups: Groups) -> dict[str, Any]:
     if isinstance(config, str | os.PathLike):
-        try:
-            text = Path(config).read_text(encoding="utf-8-sig")
-            saved = json.loads(text) if Path(config).suffix == ".json" else yaml.safe_load(text)
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            raise UsageError(f"Cannot read the configuration {config}: {' '.join(str(error).split())}") from None
-        if not isinstance(saved, dict):
-            raise UsageError(f"{config} must hold keys and their values.")
-        config = saved.get("config", saved)
+        config = _read(Path(config).expanduser())
     keys = {}
     for key, value in config.items():
         is_result = key in COLUMNS and key not in groups.defaults
@@ -124,6 +117,19 @@ def _keys(config: str | os.PathLike[str] | Mapping[str, Any], groups: Groups) ->
     if keys.get("loader") == "custom":  # these say "custom" only to show that they are not ours
         keys = {key: value for key, value in keys.items() if key not in ("dataset", "transform", "decoder")}
     return keys
+
+
+def _read(file: Path) -> Mapping[str, Any]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        saved = json.loads(text) if file.suffix == ".json" else yaml.safe_load(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read the configuration {file}: {' '.join(str(error).split())}") from None
+    if not isinstance(saved, dict) or not isinstance(saved.get("config", saved), dict):
+        raise UsageError(f"{file} must hold keys and their values.")
+    if saved.get("filter") is not None and file.suffix != ".json":
+        saved["filter"] = yaml.load(text, yaml.BaseLoader)["filter"]  # or the class 010 would be 8
+    return dict(saved.get("config", saved))
 
 
 def _open_library(

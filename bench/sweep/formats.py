@@ -5,6 +5,7 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
+from loaderbench.datasets import factory
 from loaderbench.datasets.cache import build_once, digest, require_space
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.settings import RunOptions
@@ -41,9 +42,9 @@ class Formats:
         adapter, knobs = adapter_of(plan.config), plan.config.loader.knobs
         if adapter.format == PLAIN_FILES:
             return Copy(plan.samples.folder, (), plan.samples.nbytes)
-        key = digest(
-            plan.samples.fingerprint, plan.installation.version, [knobs[name] for name in adapter.format_knobs]
-        )
+        own_code = knobs.get("adapter") and factory.source_hash(knobs["adapter"])  # it may write something else
+        layout = [knobs[name] for name in adapter.format_knobs]
+        key = digest(plan.samples.fingerprint, plan.installation.version, layout, own_code)
         folder = self.options.data_dir / "formats" / f"{adapter.format}-{key}"
         if folder not in self._known:
             try:

@@ -5,6 +5,8 @@ import torchvision  # noqa: F401  # its import sets a variable of torch's own
 
 import loaderbench
 from commands import OWN_CODE
+from sources import write
+from tiny import encode, picture
 
 SMALL = {"dataset.samples": 101, "dataset.image_size": 32, "batch_size": 8, "workers": 0}
 
@@ -45,6 +47,14 @@ def test_a_stream_does_not_guess_its_length(data_dir):
         assert loader
         with pytest.raises(TypeError, match="not known beforehand"):
             len(loader)
+
+
+def test_class_names_in_a_yaml_file_stay_text(data_dir, tmp_path):
+    for seed, name in enumerate(["010", "8", "no"]):
+        write(tmp_path / "images" / name / "0.jpg", encode(picture(seed)))
+    (tmp_path / "mine.yaml").write_text(f"dataset: folder\ndataset.path: {tmp_path / 'images'}\nfilter: [010, no]\n")
+    with loaderbench.open_loader(tmp_path / "mine.yaml", data_dir) as loader:
+        assert sorted(next(iter(loader))["label"].tolist()) == [0, 2]
 
 
 def test_wrong_keys_are_refused(data_dir):

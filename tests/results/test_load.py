@@ -48,7 +48,7 @@ def test_no_cell_is_a_formula_whichever_delimiter_a_spreadsheet_expects(folder, 
     assert not [cell for row in rows for cell in row if cell.startswith(("=", "+", "-", "@"))]
 
 
-@settings(deadline=None, max_examples=150)
+@settings(deadline=None, max_examples=150, derandomize=True)
 @given(st.text("'=+-@;,\t\r\n\" a1é").filter(str.strip))
 def test_any_text_comes_back_as_it_was(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "text.csv"
@@ -78,6 +78,20 @@ def test_a_csv_saved_again_gives_the_same_trials(folder, tmp_path, change, delim
     with (tmp_path / "trials.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(change(rows))
     pd.testing.assert_frame_equal(load_results(tmp_path), load_results(folder))
+
+
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(
+    st.lists(st.floats(1e-3, 1e7), min_size=1, max_size=3),
+    st.sampled_from([".2f", ",.2f", ",.4f", ".6E"]),
+    st.sampled_from([",.", ".,", " ,", "'."]),
+)
+def test_a_speed_in_any_notation_is_read_as_it_was_shown(tmp_path_factory, speeds, notation, marks):
+    shown = [format(speed, notation) for speed in speeds]
+    lines = [f"{n};ok;x;{text.translate(str.maketrans(',.', marks))}" for n, text in enumerate(shown)]
+    path = tmp_path_factory.getbasetemp() / "notation.csv"
+    path.write_text("\n".join(["trial_id;status;loader;samples_per_s", *lines]))
+    assert [row["samples_per_s"] for row in read_results([path]).rows] == [float(t.replace(",", "")) for t in shown]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -7,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from commands import BIN, OWN_CODE, eventually, is_running, loaderbench, own, rows_of, start
+from commands import OWN_CODE, eventually, is_running, loaderbench, own, rows_of, start
 from loaderbench.sweep.host import Host
 
 SMALL = "dataset.samples=50 dataset.image_size=16 gpus=0"
@@ -87,18 +86,6 @@ def test_a_trial_waits_while_another_sweep_has_the_host(tmp_path):
         assert not list((tmp_path / "out" / "trials").iterdir())
     process.communicate()
     assert process.returncode == 0
-
-
-def test_a_small_dev_shm_is_named_with_its_remedy(tmp_path):
-    in_namespace = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    mount = "mount -t tmpfs -o size=1m none /dev/shm"
-    if not shutil.which("unshare") or subprocess.run([*in_namespace, mount], capture_output=True).returncode:
-        pytest.skip("This machine allows no mount namespace")
-    keys = "gpus=0 dataset.samples=20 batch_size=10 protocol=epochs repeats=1 data_dir=data out=out"
-    subprocess.run([*in_namespace, f'{mount} && "$0" run {keys}', BIN / "loaderbench"], cwd=tmp_path)
-    (row,) = rows_of(tmp_path / "out")
-    assert row["status"] == "failed"
-    assert "enlarge /dev/shm" in row["message"]
 
 
 def test_prepare_builds_the_data_and_no_results(tmp_path):

@@ -4,7 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FOLDERS = {"bench": "loaderbench", **{name: f"loaderbench/{name}" for name in ("conf", "datasets", "loaders")}}
 
 

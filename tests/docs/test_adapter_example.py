@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from commands import loaderbench, rows_of
+
 PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
 
 
@@ -22,3 +24,8 @@ def test_the_adapter_in_the_docs_installs_and_conforms(tmp_path):
     )
     assert done.stdout == "sqlite conforms.\n", done.stderr
     assert done.stderr.count(": ok") >= 10
+
+    (sweep,) = re.findall(r"^loaderbench (.*)", PAGE, re.MULTILINE)
+    small = "gpus=0 dataset.samples=12 dataset.image_size=16 protocol=epochs repeats=1 out=out"
+    assert loaderbench(f"{sweep} {small}", tmp_path, PYTHONPATH=str(tmp_path / "site")).returncode == 0
+    assert sorted(row["loader"] for row in rows_of(tmp_path / "out")) == ["pytorch", "pytorch", "sqlite", "sqlite"]

@@ -1,0 +1,134 @@
+"""Every command and program that the docs show is run, on little data and for a short time."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+import tiny
+from commands import loaderbench
+from libraries import require_minio
+from loaderbench.report.publish import publish
+from loaderbench.storage.server import Server
+from simulated import around, save, trials
+from sources import write, write_tar
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "results" / "README.md"]
+IMAGES = 12
+# These need a cluster, a package index or every library. Only their keys are checked here; the like of them is run in
+# ranks/test_many_hosts.py, install/test_other_python.py and conformance/.
+ELSEWHERE = ("torchrun", "submitit_slurm", "loader.python", "glob(")
+
+
+def blocks(language):
+    """docs/adapters.md needs its package installed, and has a test of its own."""
+    pages = [page for page in PAGES if page.name != "adapters.md"]
+    found = ((page, re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)) for page in pages)
+    return [pytest.param(text, id=f"{page.stem}-{n}") for page, texts in found for n, text in enumerate(texts, start=1)]
+
+
+def made_small(words):
+    text, small = " ".join(words), ["gpus=0", "repeats=1", "batch_size=2", f"dataset.samples={IMAGES}"]
+    small += [] if "dataset.path" in text else ["dataset.image_size=16"]
+    small += [] if "protocol=" in text else ["protocol.seconds=0.05"]
+    small += ["tune.trials=3"] if words[0] == "tune" else []
+    return [*words, *small] if words[0] in ("run", "diagnose", "tune") else words
+
+
+@pytest.fixture
+def home(tmp_path):
+    """With the data and results that the docs suppose."""
+    pictures = [tiny.encode(tiny.picture(seed)) for seed in range(IMAGES)]
+    for id, picture in enumerate(pictures):
+        write(tmp_path / "photos" / ("dog", "truck", "cat")[id % 3] / f"{id}.jpg", picture)
+        write(tmp_path / "coco" / "images" / f"{id}.jpg", picture)
+    write_tar(tmp_path / "shards" / "train-000.tar", {f"{id}.jpg": picture for id, picture in enumerate(pictures)})
+    coco = {
+        "images": [{"id": id, "file_name": f"{id}.jpg"} for id in range(IMAGES)],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [1, 2, 10, 20]}],
+    }
+    write(tmp_path / "coco" / "annotations.json", json.dumps(coco).encode())
+    return tmp_path
+
+
+def add_results(home, text):
+    for name in set(re.findall(r"results/(\w+)", text)):
+        folder = save(home / "results" / f"{name}-run", trials(*around(100)))
+        (home / "results" / name).symlink_to(folder)
+        if f"{name}.csv" in text:
+            shutil.copy(publish([folder], folder).with_name("trials.csv"), home / "results" / f"{name}.csv")
+        if f"{name}/best.yaml" in text:
+            (folder / "best.yaml").write_text(f"dataset: folder\ndataset.path: {home / 'photos'}\n")
+
+
+def environment(home, text, stack):
+    """The profile `work` leads to a MinIO of this test's."""
+    variables = {"HOME": str(home), "AWS_CONFIG_FILE": str(home / "aws"), "XDG_CACHE_HOME": str(home / "cache")}
+    if "minio" in text or "s3://" in text:
+        require_minio()
+    if "s3://" in text:
+        access = stack.enter_context(closing(Server(home / "theirs"))).access
+        access.client().create_bucket(Bucket="my-bucket")
+        keys = f"aws_access_key_id={access.access_key}\naws_secret_access_key={access.secret_key}"
+        (home / "aws").write_text(f"[profile work]\nendpoint_url={access.endpoint}\n{keys}\n")
+        variables |= dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), access.endpoint)
+    return variables
+
+
+@pytest.mark.parametrize("block", blocks("sh"))
+def test_the_commands_run(block, home):
+    add_results(home, block)
+    with ExitStack() as stack:
+        variables = environment(home, block, stack)
+        for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):
+            if program == "make":
+                subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True)
+                continue
+            if program in ("python", "old/bin/pip"):  # they need a package index
+                assert "loader.python" in block
+                continue
+            if any(sign in " ".join([program, *words]) for sign in ELSEWHERE):
+                words = [*words[words.index("run") :], "--cfg", "job"]
+            done = loaderbench(shlex.join(made_small(words)), home, **variables)
+            assert done.returncode == 0, f"{words}\n{done.stdout}\n{done.stderr}"
+            assert not re.search("Traceback|Warning:", done.stderr)
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_the_programs_run(block, home):
+    add_results(home, block)
+    supposed = (
+        "import loaderbench, torch\nmy_loader = [torch.zeros(4, 3)] * 50\nmy_training_step = lambda batch: None\n"
+    )
+    with ExitStack() as stack:
+        variables = os.environ | environment(home, block, stack)
+        subprocess.run([sys.executable, "-c", supposed + block], cwd=home, env=variables, check=True)
+
+
+def test_the_preset_expands(home):
+    (block,) = blocks("yaml")
+    write(home / "own" / "experiment" / "mine.yaml", block.values[0].encode())
+    done = loaderbench("run --config-dir own experiment=mine --cfg job", home, HOME=str(home))
+    assert done.stdout.count("\nworkers: ") == 7, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_named_benchmarks_exist(page):
+    text = page.read_text()
+    for name in re.findall(r"benchmarks/\w+\.py", text):
+        assert (ROOT / name).is_file()
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
