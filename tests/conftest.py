@@ -1,8 +1,13 @@
+import logging
 import os
 import shlex
+import signal
+from contextlib import nullcontext
+from subprocess import CompletedProcess
 
 import pytest
 
+from loaderbench.cli.main import main
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.results.folder import ResultFolder
@@ -63,3 +68,18 @@ def trials(sweep, results):
         return sweep.run(planned, results)
 
     return run
+
+
+@pytest.fixture
+def command(sweep, tmp_path, monkeypatch, capsys):
+    """The command line, run in `tmp_path`. It stays in this process and borrows its fork server, to save seconds."""
+    sweep.warm_up()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("loaderbench.sweep.sweep.Host", lambda: nullcontext(sweep.runner.host))
+    log, on_termination = logging.getLogger("loaderbench"), signal.getsignal(signal.SIGTERM)
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    yield lambda arguments: CompletedProcess(arguments, main(shlex.split(arguments)), *capsys.readouterr())
+    log.setLevel(logging.NOTSET)
+    signal.signal(signal.SIGTERM, on_termination)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from commands import loaderbench, own, rows_of
+from commands import own, rows_of
 from loaderbench.diagnose.diagnosis import diagnose, in_words
 
 
@@ -49,9 +49,9 @@ def test_without_a_model_nothing_is_said_of_one():
         (own("healthy"), set()),
     ],
 )
-def test_the_command_climbs_the_ladder_and_keeps_its_parts_out_of_the_rows(tmp_path, keys, rungs):
+def test_the_command_climbs_the_ladder_and_keeps_its_parts_out_of_the_rows(command, tmp_path, keys, rungs):
     step = "model=emulated model.step_ms=1 gpus=0 batch_size=8 protocol.seconds=0.1 repeats=1"
-    done = loaderbench(f"diagnose {keys} {step} out=out", tmp_path)
+    done = command(f"diagnose {keys} {step} out=out")
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "out" / "diagnosis.json").read_text())
     assert set(found["samples_per_s"]) - {"ceiling"} == rungs | {"loader", "step", "together"}

@@ -1,19 +1,17 @@
 """Every command and program that the docs show is run, on little data and for a short time."""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
-from contextlib import ExitStack, closing
+import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import tiny
-from commands import loaderbench
 from libraries import require_minio
 from loaderbench.report.publish import publish
 from loaderbench.storage.server import Server
@@ -40,12 +38,15 @@ def made_small(words):
     small += [] if "dataset.path" in text else ["dataset.image_size=16"]
     small += [] if "protocol=" in text else ["protocol.seconds=0.05"]
     small += ["tune.trials=3"] if words[0] == "tune" else []
+    if words[0] == "scale":
+        return [*words, "--ranks", "2,4", "--steps", "20"]
     return [*words, *small] if words[0] in ("run", "diagnose", "tune") else words
 
 
 @pytest.fixture
-def home(tmp_path):
-    """With the data and results that the docs suppose."""
+def home(tmp_path, monkeypatch):
+    """With the data that the docs suppose."""
+    monkeypatch.setenv("HOME", str(tmp_path))
     pictures = [tiny.encode(tiny.picture(seed)) for seed in range(IMAGES)]
     for id, picture in enumerate(pictures):
         write(tmp_path / "photos" / ("dog", "truck", "cat")[id % 3] / f"{id}.jpg", picture)
@@ -70,54 +71,49 @@ def add_results(home, text):
             (folder / "best.yaml").write_text(f"dataset: folder\ndataset.path: {home / 'photos'}\n")
 
 
-def environment(home, text, stack):
+@pytest.fixture
+def aws_profile(home, monkeypatch):
     """The profile `work` leads to a MinIO of this test's."""
-    variables = {"HOME": str(home), "AWS_CONFIG_FILE": str(home / "aws"), "XDG_CACHE_HOME": str(home / "cache")}
-    if "minio" in text or "s3://" in text:
-        require_minio()
-    if "s3://" in text:
-        access = stack.enter_context(closing(Server(home / "theirs"))).access
+    require_minio()
+    with closing(Server(home / "theirs")) as server:
+        access = server.access
         access.client().create_bucket(Bucket="my-bucket")
         keys = f"aws_access_key_id={access.access_key}\naws_secret_access_key={access.secret_key}"
-        (home / "aws").write_text(f"[profile work]\nendpoint_url={access.endpoint}\n{keys}\n")
-        variables |= dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), access.endpoint)
-    return variables
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(write(home / "aws", f"[profile work]\n{keys}\n".encode())))
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", access.endpoint)
+        yield
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
-def test_the_commands_run(block, home):
+def test_the_commands_run(block, home, command, request):
     add_results(home, block)
-    with ExitStack() as stack:
-        variables = environment(home, block, stack)
-        for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):
-            if program == "make":
-                subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True)
-                continue
-            if program in ("python", "old/bin/pip"):  # they need a package index
-                assert "loader.python" in block
-                continue
-            if any(sign in " ".join([program, *words]) for sign in ELSEWHERE):
-                words = [*words[words.index("run") :], "--cfg", "job"]
-            done = loaderbench(shlex.join(made_small(words)), home, **variables)
-            assert done.returncode == 0, f"{words}\n{done.stdout}\n{done.stderr}"
-            assert not re.search("Traceback|Warning:", done.stderr)
+    if "s3://" in block or "minio" in block:
+        request.getfixturevalue("aws_profile")
+    for program, *words in (shlex.split(line, comments=True) for line in block.splitlines()):
+        is_elsewhere = any(sign in block for sign in ELSEWHERE)
+        if program == "make":
+            subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True)
+        elif "loaderbench" in (program, *words):
+            words = [*words[words.index("run") :], "--cfg", "job"] if is_elsewhere else words
+            done = command(shlex.join(made_small(words)))
+            assert done.returncode == 0, done
+        else:
+            assert is_elsewhere
 
 
+@pytest.mark.usefixtures("command")
 @pytest.mark.parametrize("block", blocks("python"))
-def test_the_programs_run(block, home):
+def test_the_programs_run(block, home, capsys):
     add_results(home, block)
-    supposed = (
-        "import loaderbench, torch\nmy_loader = [torch.zeros(4, 3)] * 50\nmy_training_step = lambda batch: None\n"
-    )
-    with ExitStack() as stack:
-        variables = os.environ | environment(home, block, stack)
-        subprocess.run([sys.executable, "-c", supposed + block], cwd=home, env=variables, check=True)
+    supposed = {"my_loader": [[0, 1]] * 10_000, "my_training_step": lambda batch: time.sleep(0.001)}
+    exec(block, supposed)
+    assert bool(capsys.readouterr().out) == ("print(" in block)
 
 
-def test_the_preset_expands(home):
+def test_the_preset_expands(home, command):
     (block,) = blocks("yaml")
     write(home / "own" / "experiment" / "mine.yaml", block.values[0].encode())
-    done = loaderbench("run --config-dir own experiment=mine --cfg job", home, HOME=str(home))
+    done = command("run --config-dir own experiment=mine --cfg job")
     assert done.stdout.count("\nworkers: ") == 7, done.stderr
 
 

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,24 +19,22 @@ def make(work):
 """
 
 
-def decoders(tmp_path, *overrides):
+def decoders(trials, tmp_path, keys):
     require("hub")
     (tmp_path / "noting.py").write_text(NOTING.format(notes=str(tmp_path / "notes")))
-    common = ["loader=hub", "transform=custom", "dataset.image_size=16", "batch_size=4", "repeats=1", "gpus=0"]
-    places = f"transform.factory={tmp_path}/noting.py:make", f"out={tmp_path}/out", f"data_dir={tmp_path}/data"
-    loaderbench = Path(sys.executable).with_name("loaderbench")
-    done = subprocess.run([loaderbench, "run", *common, *places, *overrides], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    noting = f"transform=custom transform.factory={tmp_path}/noting.py:make"
+    (row,) = trials(f"loader=hub {noting} dataset.image_size=16 batch_size=4 {keys}")
+    assert row["status"] == "ok", row
     return (tmp_path / "notes").read_text().split()
 
 
-def test_each_rank_decodes_only_its_share(tmp_path):
-    pids = decoders(tmp_path, "dataset.samples=24", "ranks=2", "workers=0", "protocol=epochs", "protocol.epochs=1")
+def test_each_rank_decodes_only_its_share(trials, tmp_path):
+    pids = decoders(trials, tmp_path, "dataset.samples=24 ranks=2 workers=0 protocol=epochs protocol.epochs=1")
     assert [pids.count(pid) for pid in set(pids)] == [12, 12]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /dev/shm")
-def test_an_abandoned_shuffle_buffer_leaves_no_shared_memory(tmp_path):
-    pids = decoders(tmp_path, "dataset.samples=200", "loader.shuffle_buffer=50", "protocol=cutoff")
+def test_an_abandoned_shuffle_buffer_leaves_no_shared_memory(trials, tmp_path):
+    pids = decoders(trials, tmp_path, "dataset.samples=200 loader.shuffle_buffer=50 protocol=cutoff")
     assert 50 < len(pids) < 200
     assert not [path for pid in set(pids) for path in Path("/dev/shm").glob(f"torch_{pid}_*")]

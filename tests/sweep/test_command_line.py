@@ -63,9 +63,9 @@ def test_the_watchdog_ends_a_hang_but_not_a_slow_trial(tmp_path):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_sweep_leaves_nothing_running_and_resumes(tmp_path, how):
-    pids, command = tmp_path / "pids", f"run {own('hangs_on_request')} protocol=epochs repeats=3 out=out"
-    process = start(command, tmp_path, PID_FILE=str(pids), HANG_AT_SEED="2")
+def test_an_interrupted_sweep_leaves_nothing_running_and_resumes(command, tmp_path, how):
+    pids, keys = tmp_path / "pids", f"run {own('hangs_on_request')} protocol=epochs repeats=3 out=out"
+    process = start(keys, tmp_path, PID_FILE=str(pids), HANG_AT_SEED="2")
     eventually(lambda: pids.exists() and len(pids.read_text().split()) == 3)
     os.killpg(process.pid, how)
     assert "Traceback" not in process.communicate()[1]
@@ -74,7 +74,7 @@ def test_an_interrupted_sweep_leaves_nothing_running_and_resumes(tmp_path, how):
     kept = {path: path.read_text() for path in (tmp_path / "out" / "trials").iterdir()}
     assert len(kept) == 2
 
-    assert loaderbench(command, tmp_path).returncode == 0
+    assert command(keys).returncode == 0
     assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok"] * 3
     assert kept == {path: path.read_text() for path in kept}
 
@@ -88,8 +88,8 @@ def test_a_trial_waits_while_another_sweep_has_the_host(tmp_path):
     assert process.returncode == 0
 
 
-def test_prepare_builds_the_data_and_no_results(tmp_path):
-    done = loaderbench(f"prepare -m {SMALL} loader=pytorch,webdataset data_dir=data", tmp_path)
+def test_prepare_builds_the_data_and_no_results(command, tmp_path):
+    done = command(f"prepare -m {SMALL} loader=pytorch,webdataset data_dir=data")
     assert done.returncode == 0, done.stderr
     assert list((tmp_path / "data" / "formats").glob("*/*.tar"))
     assert not (tmp_path / "results").exists()

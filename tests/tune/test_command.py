@@ -1,13 +1,12 @@
 import yaml
 
 import loaderbench
-from commands import loaderbench as command
 from commands import own, rows_of
 
 
-def test_tune_verifies_its_winner_measures_it_afresh_and_resumes(tmp_path):
+def test_tune_verifies_its_winner_measures_it_afresh_and_resumes(command, tmp_path):
     keys = f"{own('quicker_with_workers')} workers=0,1,2,3 protocol=epochs protocol.epochs=1 repeats=4 out=out"
-    done = command(f"tune {keys} tune.trials=4", tmp_path)
+    done = command(f"tune {keys} tune.trials=4")
     rows = rows_of(tmp_path / "out")
     assert done.stdout.startswith("workers=3 "), done.stderr
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["workers"] == 3
@@ -17,16 +16,14 @@ def test_tune_verifies_its_winner_measures_it_afresh_and_resumes(tmp_path):
     assert sorted(row["workers"] for row in rows if row["seed"] != "0") == list("22223333")
     assert (tmp_path / "out" / "figures" / "tune-search.png").is_file()
 
-    again = command(f"run -m hydra/sweeper=nes {keys} hydra.sweeper.trials=4", tmp_path)
+    again = command(f"run -m hydra/sweeper=nes {keys} hydra.sweeper.trials=4")
     assert again.stdout == done.stdout
     assert [row for row in rows_of(tmp_path / "out") if row["status"] == "ok"] == [
         row for row in rows if row["status"] == "ok"
     ]
 
 
-def test_nothing_wins_above_the_memory_cap(tmp_path):
-    done = command(
-        f"tune {own('healthy')} workers=0,2 protocol=epochs tune.memory_mb=1 tune.minutes=5 out=out", tmp_path
-    )
+def test_nothing_wins_above_the_memory_cap(command, tmp_path):
+    done = command(f"tune {own('healthy')} workers=0,2 protocol=epochs tune.memory_mb=1 tune.minutes=5 out=out")
     assert (done.returncode, done.stdout.split(",")[0]) == (1, "No setting ran")
     assert not (tmp_path / "out" / "best.yaml").exists()
