@@ -72,7 +72,7 @@ def trials(sweep, results):
 
 @pytest.fixture
 def command(sweep, tmp_path, monkeypatch, capsys):
-    """The command line, run in `tmp_path`. It stays in this process and borrows its fork server, to save seconds."""
+    """The command line, run in `tmp_path`. It stays in this process and shares its fork server, to save seconds."""
     sweep.warm_up()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -106,7 +106,7 @@ class Runner:
             return
         if outcome.spans:
             outcome.warnings += link.warnings()
-        if plan.method.once and outcome.cells.get("timed_as") in ("steady", "cutoff"):
+        if plan.method.once and outcome.window_bytes and outcome.cells.get("timed_as") in ("steady", "cutoff"):
             fetched = [link.fetched(*span) for span in outcome.spans]
             if self.sweeps.size > 1 or None in fetched:
                 outcome.warnings.append(

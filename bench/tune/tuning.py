@@ -10,13 +10,14 @@ from statistics import fmean
 
 from loaderbench.config.rules import for_verifying
 from loaderbench.results.statistics import Interval, Sample, ratio
-from loaderbench.settings import Config
+from loaderbench.settings import Choice, Config
 from loaderbench.sweep.plan import Plan, Trial, in_rounds, trial_of
 from loaderbench.sweep.records import Row
 from loaderbench.tune.search import FAILED, Search, Setting
 from loaderbench.tune.space import Axes
 
 _MOST_VERIFIED = 3
+_VERIFIED_SAMPLES = 5000  # three audited epochs of a large dataset would take longer than the search
 _BETWEEN_TRIALS_S = 0.4
 
 
@@ -70,7 +71,7 @@ class Tuning:
         spaces = {name: own.space for name, own in self.axes.items()}
         ranked = Search(spaces, measure, self.budget.trials, time_allows).run(self.defaults.seed)
         for plan in (self._plans[setting] for setting in ranked[:_MOST_VERIFIED]):
-            (verified,) = run_trials(in_rounds("verify", self._plan(for_verifying([plan.config])), 1))
+            (verified,) = run_trials(in_rounds("verify", self._plan(for_verifying([_on_fewer_samples(plan)])), 1))
             if verified["status"] in ("ok", "unsupported"):  # a user's loader may have no ids to verify
                 return Tuned(self.defaults, plan.config, self._gain(plan, run_trials, repeats), searched)
         return Tuned(self.defaults, None, None, searched)
@@ -93,3 +94,10 @@ class Tuning:
         if not all(row["status"] == "ok" for row in new):
             return Interval(0.0)
         return ratio(Sample.of([row["samples_per_s"] for row in new]), Sample.of([row["samples_per_s"] for row in old]))
+
+
+def _on_fewer_samples(plan: Plan) -> Config:
+    config = plan.config
+    if not plan.samples or plan.samples.per_epoch <= _VERIFIED_SAMPLES or config.filter != "none":  # it may keep none
+        return config
+    return replace(config, dataset=Choice(config.dataset.name, {**config.dataset.knobs, "samples": _VERIFIED_SAMPLES}))

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from commands import own, rows_of
+from libraries import require_minio
 from loaderbench.diagnose.diagnosis import diagnose, in_words
 
 
@@ -46,10 +47,13 @@ def test_without_a_model_nothing_is_said_of_one():
     ("keys", "rungs"),
     [
         ("loader=webdataset dataset.samples=40 dataset.image_size=16", {"read", "decode", "transform"}),
+        ("storage=minio workers=0 dataset.samples=200 dataset.image_size=16", {"read", "decode", "transform"}),
         (own("healthy"), set()),
     ],
 )
 def test_the_command_climbs_the_ladder_and_keeps_its_parts_out_of_the_rows(command, tmp_path, keys, rungs):
+    if "minio" in keys:
+        require_minio()
     step = "model=emulated model.step_ms=1 gpus=0 batch_size=8 protocol.seconds=0.1 repeats=1"
     done = command(f"diagnose {keys} {step} out=out")
     assert done.returncode == 0, done.stderr

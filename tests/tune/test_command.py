@@ -27,3 +27,11 @@ def test_nothing_wins_above_the_memory_cap(command, tmp_path):
     done = command(f"tune {own('healthy')} workers=0,2 protocol=epochs tune.memory_mb=1 tune.minutes=5 out=out")
     assert (done.returncode, done.stdout.split(",")[0]) == (1, "No setting ran")
     assert not (tmp_path / "out" / "best.yaml").exists()
+
+
+def test_the_winner_on_large_data_is_verified_on_a_sample_of_it(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("loaderbench.tune.tuning._VERIFIED_SAMPLES", 20)
+    keys = "gpus=0 dataset.samples=50 dataset.image_size=16 workers=0 decoder=pil loader.prefetch=2 protocol=epochs"
+    assert command(f"tune {keys} out=out").returncode == 0
+    assert {row["command"]: row["epoch_samples"] for row in rows_of(tmp_path / "out")} == {"run": "50", "verify": "20"}
+    assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["dataset.samples"] == 50
