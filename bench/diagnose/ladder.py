@@ -17,8 +17,8 @@ RUNGS = {
     "read": "read only",
     "decode": "read and decode",
     "transform": "read, decode and transform",
-    "ceiling": "the same on every core",
     "loader": "the whole loader",
+    "ceiling": "the bare work on every core",
     "step": "the step alone",
     "together": "everything together",
 }
