@@ -37,7 +37,8 @@ def run_sweep(root: Path, stop_at: int = TRIALS) -> dict[int, float]:
     memory = {}
     while sweep.poll() is None and (records := len(list(root.glob("out/trials/*.json")))) < stop_at:
         with suppress(psutil.Error):
-            memory[records] = sum(process.memory_info().rss for process in (sweep, *sweep.children())) / 1e6
+            pages = [process.memory_info() for process in (sweep, *sweep.children())]
+            memory[records] = sum(own.rss - own.shared for own in pages) / 1e6  # files' pages come and go
         time.sleep(0.2)
     if stop_at in STOPS:
         os.killpg(sweep.pid, STOPS[stop_at])
@@ -75,7 +76,7 @@ def main() -> int:
     print(f"Rows with the wrong status: {[(row['status'], row['message']) for row in wrong]}")
     print(f"Memory: {memory[first]:.0f} MB at trial {first}, and {growth:+.1f} MB by trial {max(memory)}")
     print(f"Left behind: {left}")
-    return int(len(rows) != TRIALS or bool(wrong or left) or growth > MOST_GROWTH_MB)
+    return int(len(rows) != TRIALS or bool(wrong or left) or abs(growth) > MOST_GROWTH_MB)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import signal
 import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 _PRELOADED = ("torch._dynamo", "loaderbench.trial.convert", "loaderbench.trial.run", "loaderbench.trial.verify")
 
@@ -25,6 +26,8 @@ def main() -> None:
     from loaderbench.trial.linux import adopt_orphans
     from loaderbench.trial.supervisor import supervise
 
+    with suppress(KeyError, OSError):  # importing torch makes this folder, and it is removed only while empty
+        Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rmdir()
     Image.init()
     adopt_orphans()
     gc.freeze()  # or each fork's first collection would copy every page that torch's objects lie on

@@ -29,10 +29,13 @@ def require(path: str, expected: str) -> None:
         raise UsageError(f"Cannot read dataset.path {path} ({error.strerror}): {expected}.") from None
 
 
-def stamp(file: str | Path) -> Stamp:
-    """Size first. Any write changes the ctime, which unlike the mtime cannot be set back."""
+def stamp(file: str | Path, within: int | None = None) -> Stamp:
+    """Size first. Any write changes the ctime, which unlike the mtime cannot be set back.
+
+    `within` is an open folder, which saves looking up the way to it for each of its files.
+    """
     try:
-        status = os.stat(file)  # noqa: PTH116 (making a Path takes longer than the call)
+        status = os.stat(file, dir_fd=within)
     except (OSError, ValueError):
         return MISSING
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
@@ -112,7 +115,11 @@ def state(tree: Iterable[tuple[Path, list[str]]]) -> str:
 
 def _state_of_part(part: tuple[Path, list[str]]) -> bytes:
     folder, names = str(part[0]), part[1]
-    return checksum((folder, names, [stamp(f"{folder}/{name}") for name in names]))
+    within = os.open(folder, os.O_RDONLY)
+    try:
+        return checksum((folder, names, [stamp(name, within) for name in names]))
+    finally:
+        os.close(within)
 
 
 def checksum(values: tuple[Any, ...]) -> bytes:

@@ -23,6 +23,7 @@ def test_a_sweep_runs_in_rounds_and_ends_with_its_answer(tmp_path):
     assert str(out.resolve() / "report.html") in done.stdout
     assert {"summary.csv", "machine.json", "report.html"} <= {path.name for path in out.iterdir()}
     assert list(out.glob("figures/*workers*.png"))
+    assert not list((tmp_path / "tmp").iterdir())
 
 
 @pytest.mark.parametrize(
