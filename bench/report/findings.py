@@ -17,6 +17,7 @@ HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"
 NOT_MEASURED, NOT_COMPARABLE = "not measured", "not comparable"
 _NEARLY_ALWAYS = 0.8
 _LITTLE_COST = 0.8  # of the unfiltered speed
+_MOST_START = 0.1  # of a trial's time
 _STEP_BOUND = "the step, not the loader, set the speed"
 
 Judge = Callable[[Sequence[Pair]], tuple[str, str]]  # gives a verdict and its evidence
@@ -57,7 +58,7 @@ def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[Find
             f"Filtering costs little, except for {' and '.join(slowed)}.",
             [pair for pair in filtered if pair.base.loader not in slowed],
             _each_loader(_within(_LITTLE_COST, math.inf)),
-            _step_bound,
+            _short_epoch,
         ),
         *(
             _finding(
@@ -68,7 +69,7 @@ def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[Find
             )
             for loader in slowed
         ),
-        _finding(f"On S3, {quick} slows by only 13%.", on_s3, _within(0, 1.25, "total_s"), _assumed_bandwidth),
+        _finding(f"On S3, {quick} slows by only 13%.", on_s3, _within(0, 1.25, "total_s"), _short_run),
         _finding(
             "MinIO over WiFi slows a run about twice as much as S3 does.",
             [pair for pair in links if _is_s3(pair.base)],
@@ -192,9 +193,24 @@ def _not_gpus(pair: Pair) -> str:
     return "" if pair.other.keys.get("model") not in ("none", "emulated") else "no gradients were exchanged"
 
 
+def _short_epoch(pair: Pair) -> str:
+    """Workers take as long to start for a filtered epoch as for a whole one, which is no cost of the filter."""
+    start, seconds = pair.base.mean("first_batch_s") or 0, pair.other.mean("seconds") or math.inf
+    if pair.other.keys.get("timed_as") == "epochs" and pair.other.keys.get("workers") and start > _MOST_START * seconds:
+        return "a filtered epoch was so short that the workers' start weighed on its speed"
+    return _step_bound(pair)
+
+
 def _no_scan(pair: Pair) -> str:
     how = next((trial["filtered_by"] for trial in pair.other.ok if "filtered_by" in trial), "scan")
-    return _step_bound(pair) if how == "scan" else f"today's version filters by {how}, where the paper's scanned"
+    return _short_epoch(pair) if how == "scan" else f"today's version filters by {how}, where the paper's scanned"
+
+
+def _short_run(pair: Pair) -> str:
+    start = (pair.base.mean("init_s") or 0) + (pair.base.mean("first_batch_s") or 0)
+    if start > _MOST_START * (pair.base.mean("total_s") or math.inf):
+        return "the run was so short that its start weighed on its time"
+    return _assumed_bandwidth(pair)
 
 
 def _assumed_bandwidth(pair: Pair) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Self
 
@@ -13,19 +13,7 @@ from loaderbench.sweep.estimate import duration
 from loaderbench.sweep.plan import Trial
 from loaderbench.sweep.records import Row
 
-_SHOWN = (
-    "loader",
-    "workers",
-    "batch_size",
-    "ranks",
-    "dataset",
-    "model",
-    "filter",
-    "storage",
-    "network",
-    "protocol",
-    "barrier",
-)
+_USUAL = 0.6  # a value that a larger share of the trials have goes unsaid
 
 
 class Display:
@@ -34,8 +22,8 @@ class Display:
         self.total, self.done = len(trials), 0
         self.left = Counter(id(trial.plan) for trial in trials if not trial.plan.refusal)
         self.took: dict[int, float] = {}
-        keys = [trial.plan.config.keys() for trial in trials]
-        self.varied = [name for name in _SHOWN[1:] if any(own[name] != keys[0][name] for own in keys)]
+        self.settings = Counter(setting for trial in trials for setting in _settings(trial))
+        self.keys = Counter(key for key, _ in self.settings.elements())
         self.bar = Progress(
             MofNCompleteColumn(),
             BarColumn(bar_width=20),
@@ -72,11 +60,8 @@ class Display:
             console.print(f"[{self.done}/{self.total}] {self.name(trial)}: {result} {self._time_left()}".rstrip())
 
     def _name(self, trial: Trial) -> str:
-        keys = trial.plan.config.keys()
-        values = {
-            name: f"[{','.join(keys[name])}]" if isinstance(keys[name], list) else keys[name] for name in self.varied
-        }
-        return " ".join([keys["loader"], *(f"{name}={value}" for name, value in values.items())])
+        unusual = (text for key, text in _settings(trial) if self.settings[key, text] <= _USUAL * self.keys[key])
+        return " ".join([trial.plan.config.loader.name, *unusual])
 
     def _time_left(self) -> str:
         """A configuration is expected to take what it took last round, or else what the others did."""
@@ -84,3 +69,12 @@ class Display:
             return ""
         usual = fmean(self.took.values())
         return f"({duration(sum(count * self.took.get(plan, usual) for plan, count in self.left.items()))} left)"
+
+
+def _settings(trial: Trial) -> Iterator[tuple[object, str]]:
+    """Each key as it would be typed. A knob is told apart by the option that owns it."""
+    keys = trial.plan.config.keys()
+    for name, value in keys.items():
+        if name != "loader" and value is not None:
+            text = f"[{','.join(value)}]" if isinstance(value, list) else value
+            yield (name, "." in name and keys[name.partition(".")[0]]), f"{name}={text}"

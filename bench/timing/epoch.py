@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # The batch is asked for and arrives; once every rank has one the step begins, and is done.
-STEP = np.dtype([(name, np.float64) for name in ("asked", "arrived", "began", "done", "samples")])
-pack_step = Struct(f"{len(STEP)}d").pack
+_FIELDS = ("asked", "arrived", "began", "done", "samples")
+STEP = np.dtype([(name, np.float64) for name in _FIELDS])
+pack_step = Struct(f"{len(_FIELDS)}d").pack
 
 
 @dataclass

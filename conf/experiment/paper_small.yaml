@@ -14,6 +14,7 @@ grids:
   - {batch_size: "16,64,128", model: none}
   - {gpus: 0, ranks: "1,2", workers: 0}
   - {dataset.samples: 4000, protocol: "cutoff,epochs", protocol.epochs: 1}
-  - {dataset.samples: 4000, protocol: epochs, protocol.epochs: 1, filter: paper}
+  # Without workers, whose start would take longer than a filtered epoch.
+  - {dataset.samples: 4000, protocol: epochs, protocol.epochs: 1, filter: "none,paper", workers: 0}
   - {dataset: random_boxes, dataset.samples: 200, batch_size: 4, protocol: epochs}
   - {dataset.samples: 200, protocol: epochs, storage: "local,minio", network: "aws,wifi"}

@@ -13,9 +13,11 @@ def test_ranks_take_equal_steps_and_the_rest_is_counted(trials, results):
     assert trials(f"loader.adapter={BROKEN}:DealsUnevenly ranks=2 workers=0", "verify")[0]["dropped"] == row["dropped"]
 
 
-def test_a_steady_window_spans_epochs_on_all_ranks(trials):
-    (row,) = trials("dataset.samples=400 batch_size=4 ranks=3 workers=0 protocol.seconds=0.5")
+def test_a_steady_window_spans_epochs_on_all_ranks(trials, results):
+    (row,) = trials("dataset.samples=396 batch_size=4 ranks=3 workers=0 protocol.seconds=0.5")
     assert (row["status"], row["timed_as"], row["samples"] % 12) == ("ok", "steady", 0)
+    trace = results.trace(row["trial_id"])
+    assert np.bincount(trace["rank"][trace["in_window"]]).tolist() == [row["samples"] // 12] * 3
 
 
 def test_ranks_of_different_lengths_agree_on_how_to_time(trials):

@@ -42,6 +42,8 @@ def contest(*speeds, **keys):
         ("ranking", contest(1, 2, 3) + contest(1, 2, 3, model="emulated", cells={"utilization": 1}), "not comparable"),
         ("costs little", contest(9, 9, 9) + contest(9, 9, 8.5, **FILTER), "holds"),
         ("costs little", contest(9, 9, 9) + contest(9, 9, 2, **FILTER), "does not hold"),
+        ("costs little", [(90, EPOCHS), (40, EPOCHS | FILTER)], "does not hold"),
+        ("costs little", [(9000, EPOCHS), (4000, EPOCHS | FILTER)], "not comparable"),
         ("slows webdataset", [(9, {"loader": "webdataset"}), (2, {"loader": "webdataset"} | FILTER)], "holds"),
         (
             "slows torchdata",
@@ -51,6 +53,7 @@ def contest(*speeds, **keys):
         ("13%", [(100, EPOCHS), (90, AWS)], "holds"),
         ("13%", [(100, EPOCHS), (30, AWS)], "does not hold"),
         ("13%", [(100, EPOCHS), (90, AWS | {"network.mbps": 50.0})], "not comparable"),
+        ("13%", [(9000, EPOCHS), (300, AWS)], "not comparable"),
         ("WiFi", [(100, EPOCHS), (80, AWS), (40, WIFI)], "holds"),
         ("WiFi", [(100, EPOCHS), (80, AWS), (10, WIFI)], "does not hold"),
     ],

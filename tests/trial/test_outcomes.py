@@ -29,6 +29,15 @@ def test_too_few_batches_for_one_times_whole_epochs_for_all(trials):
     assert all("An epoch has 4 batches" in row["warnings"] and row["samples"] % 400 == 0 for row in rows)
 
 
+def test_progress_names_what_sets_a_trial_apart(trials, capsys):
+    trials("loader=pytorch,webdataset workers=0 loader.shuffle_buffer=5,9 filter=[0]")
+    lines = [line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if line.startswith("[")]
+    assert lines == [
+        "[1/3] pytorch",
+        *(f"[{n}/3] webdataset loader.shuffle_buffer={size}" for n, size in ((2, 5), (3, 9))),
+    ]
+
+
 def test_a_filter_is_recorded_as_text(trials):
     (row,) = trials("filter=[13,0] workers=0")
     assert (json.loads(row["filter"]), row["filtered_by"], row["epoch_samples"], row["samples"]) == (

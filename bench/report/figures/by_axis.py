@@ -60,6 +60,8 @@ def filtered_and_unfiltered(panel: Panel, names: Names) -> Chart:
 
     series, variants, note = _against_base(panel, names, BY_FILTER, "samples_per_s", how)
     note += " Building the filter counts as start-up, not against the speed."
+    if panel.fixed.get("timed_as") == "epochs":
+        note += " A filtered epoch is shorter, so the wait for its first batch weighs more."
     return _chart("Filtered against unfiltered", panel, names, bars(series, variants, SPEED), note)
 
 
