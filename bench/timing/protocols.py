@@ -85,7 +85,7 @@ def whole_epochs(loop: Loop, seconds: float, once: bool) -> Timing:
 
 def too_few_batches(batches: int, needed: int) -> str:
     return (
-        f"An epoch has {batches} batches and a steady window needs {needed}, so whole epochs were timed, "
+        f"A steady window needs {needed} batches and an epoch has {batches}, so whole epochs were timed, "
         "each with its start-up: use more samples or smaller batches."
     )
 
