@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import subprocess
@@ -6,6 +5,7 @@ import sys
 
 import pytest
 
+from commands import rows_of
 from hosting import files_of, plain_venv, put
 from loaderbench.datasets.errors import Unavailable, UsageError
 from loaderbench.loaders.package import Package
@@ -98,7 +98,6 @@ def test_two_versions_are_compared_in_one_sweep(host, tmp_path):
     places = f"out={tmp_path / 'out'}", f"data_dir={tmp_path / 'data'}"
     done = host.loaderbench("run", "-m", "loader=fits", f"loader.python=null,{theirs}", *small.split(), *places)
     assert done.returncode == 0, done.stderr
-    with (tmp_path / "out" / "trials.csv").open(encoding="utf-8-sig") as file:
-        rows = {(row["loader.python"], row["loader_version"], row["status"]) for row in csv.DictReader(file)}
+    rows = {(row["loader.python"], row["loader_version"], row["status"]) for row in rows_of(tmp_path / "out")}
     assert rows == {("", "1.0", "ok"), (str(theirs), "2.0", "ok")}
     assert set((tmp_path / "imported").read_text().split()) == {"1.0", "2.0"}

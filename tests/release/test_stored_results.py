@@ -22,8 +22,7 @@ WHOLE = Path(__file__).with_name("format-1")
 
 
 def speeds(folder):
-    with (folder / "summary.csv").open(encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["samples_per_s"]]
+    rows = [row for row in rows_of(folder, "summary.csv") if row["samples_per_s"]]
     return {row["config_id"]: float(row["samples_per_s"]) for row in rows}, set(rows[0])
 
 
@@ -82,8 +81,7 @@ def test_the_reference_run_s_command_still_gives_its_configurations():
 def test_stored_traces_can_be_projected(tmp_path):
     folder = shutil.copytree(WHOLE, tmp_path / "copy")
     assert scale.main([str(folder), "--ranks", "2", "--barriers", "bsp", "--steps", "20"]) == 0
-    with (folder / "scale.csv").open() as now, (WHOLE / "scale.csv").open() as then:
-        assert set(next(csv.reader(now))) >= set(next(csv.reader(then)))
+    assert set(rows_of(folder, "scale.csv")[0]) >= set(rows_of(WHOLE, "scale.csv")[0])
 
 
 @pytest.mark.parametrize("name", ["best.yaml", "trials/*.json"])

@@ -1,6 +1,5 @@
 """loaderbench scale, on result folders with known batch times."""
 
-import csv
 import subprocess
 import sys
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 import simulated
+from commands import rows_of
 from loaderbench.cli.main import main
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.load import read_results
@@ -46,8 +46,7 @@ def scaled(tmp_path_factory):
     command = [sys.executable, "-P", "-c", code, "scale", path, *SMALL, "--step-ms", "100"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    with (path / "scale.csv").open(encoding="utf-8") as file:
-        return path, list(csv.DictReader(file)), done
+    return path, rows_of(path, "scale.csv"), done
 
 
 def test_the_sheet_has_a_row_for_each_configuration_barrier_and_size(scaled):

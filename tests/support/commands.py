@@ -33,8 +33,8 @@ def loaderbench(arguments, folder, **environment):
     return subprocess.CompletedProcess(arguments, process.returncode, *output)
 
 
-def rows_of(folder):
-    with (folder / "trials.csv").open(encoding="utf-8-sig") as file:
+def rows_of(folder, name="trials.csv"):
+    with (folder / name).open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 
