@@ -1,4 +1,4 @@
-"""Real trials, in real time, of loaders whose speed is known. Target: within 2%, and within 3% across ranks."""
+"""Real trials, in real time, of loaders whose speed is known. Target: within 1%, on two ranks too."""
 
 import sys
 from pathlib import Path
@@ -26,7 +26,7 @@ def main() -> int:
         for name, keys, truth in CASES:
             rows = run(f"loader=custom loader.factory={KNOWN}:{name} batch_size=10 repeats=3 {keys}")
             worst = max((row["samples_per_s"] / truth - 1 for row in rows), key=abs)
-            missed |= abs(worst) > (0.03 if "ranks" in keys else 0.02)
+            missed |= abs(worst) > 0.01
             print(f"{name:26} {keys.split(' model.')[0]:16} true {truth:5}/s, worst of 3 trials {worst:+.2%}")
     return int(missed)
 

@@ -1,6 +1,11 @@
 """Ranks that are processes, on one host or many."""
 
+import os
 from datetime import timedelta
+from functools import reduce
+from itertools import cycle
+from operator import or_
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +14,7 @@ import torch.distributed as dist
 from loaderbench.ranks.communicator import Communicator, T
 
 _FOREVER = timedelta(days=7)  # the watchdog decides when a wait is too long
+_IS_DRY, _WANTS_MORE = 1, 2
 
 
 class GroupCommunicator(Communicator):
@@ -19,9 +25,7 @@ class GroupCommunicator(Communicator):
         self.store = dist.PrefixStore("loaderbench", store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOREVER)
-        self._group: Any = dist.new_group(
-            backend="gloo", timeout=_FOREVER
-        )  # on the host, so no step waits for a device
+        self._group: Any = dist.new_group(backend="gloo", timeout=_FOREVER)  # so that no step waits for a device
         self._flags = torch.zeros(2, dtype=torch.int32)
         self._view = self._flags.numpy()
 
@@ -37,3 +41,26 @@ class GroupCommunicator(Communicator):
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self._group)
         return values
+
+
+class HostCommunicator(GroupCommunicator):
+    """Ranks on one host synchronise their steps through named pipes, which cost far less than gloo's threads."""
+
+    def __init__(self, folder: Path, rank: int, size: int, device: torch.device) -> None:
+        # A rank may be one step ahead of another, so odd and even steps have pipes of their own.
+        paths = [[folder / f"steps-{parity}-{peer}" for peer in range(size)] for parity in range(2)]
+        for of_step in paths:
+            os.mkfifo(of_step[rank])
+        super().__init__(dist.FileStore(str(folder / "rendezvous"), size), rank, size, device)
+        super().sync_step(True, True)  # all pipes are there
+        self._pipes = cycle([[os.open(path, os.O_RDWR) for path in of_step] for of_step in paths])
+
+    def sync_step(self, has_batch: bool, wants_more: bool) -> tuple[bool, bool]:
+        pipes, own = next(self._pipes), bytes([_IS_DRY * (not has_batch) | _WANTS_MORE * wants_more])
+        for pipe in pipes:
+            os.write(pipe, own)
+        flags = b""
+        while len(flags) < self.size:
+            flags += os.read(pipes[self.rank], self.size - len(flags))
+        anyone = reduce(or_, flags)
+        return not anyone & _IS_DRY, bool(anyone & _WANTS_MORE)

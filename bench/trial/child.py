@@ -1,6 +1,7 @@
 """The life of a forked rank: set up, run the task, leave an outcome, and exit."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ from loaderbench import factory
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.setup import cuda
 from loaderbench.ranks.communicator import Communicator
-from loaderbench.ranks.process_group import GroupCommunicator
+from loaderbench.ranks.process_group import GroupCommunicator, HostCommunicator
 from loaderbench.trial import allocator, causes, opening
 from loaderbench.trial.job import Outcome, Ranks, Request, TrialJob
 from loaderbench.trial.tree import die_with_parent
@@ -65,6 +66,7 @@ def main(request: Request, rank: int, scratch: Path, heartbeat: Any, port: int) 
             common = comm.all_gather(scratch)[rank - local_rank] if request.ranks.rendezvous else scratch
             context = RankContext(comm, device, local_ranks, len(request.ranks.here), common, heartbeat, cleanup)
             outcome: Outcome = factory.load(request.task)(job, context)
+            gc.disable()  # a DataLoader that is collected together with its queues waits 5 s for each worker
             outcome.code = opening.code_of(job.config) if isinstance(job, TrialJob) else {}
         except BaseException as error:
             traceback.print_exc()
@@ -77,10 +79,18 @@ def main(request: Request, rank: int, scratch: Path, heartbeat: Any, port: int) 
             signal.alarm(_CLOSING_S if outcome.status == "ok" else 1)
             code = 0
             cleanup.close()
+            _end_workers()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(code)  # no exit handlers: they are the server's, or a library's last call home
+
+
+def _end_workers() -> None:
+    """The watchdog would, but only once this process is gone, and each takes as long to give back its memory."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise
+    for worker in multiprocessing.active_children():
+        worker.kill()
 
 
 def _leave_server(request: Request, scratch: Path) -> None:
@@ -138,6 +148,6 @@ def _join(ranks: Ranks, rank: int, scratch: Path, device: torch.device) -> Commu
     if ranks.size == 1:
         return Communicator()
     if ranks.rendezvous is None:
-        return GroupCommunicator(dist.FileStore(str(scratch / "rendezvous"), ranks.size), rank, ranks.size, device)
+        return HostCommunicator(scratch, rank, ranks.size, device)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     return GroupCommunicator(dist.PrefixStore(ranks.rendezvous, store), rank, ranks.size, device)
