@@ -61,10 +61,10 @@ def main() -> int:
     audited = [{"id": ids, "image": image} for ids in torch.arange(64 * BATCHES).split(64)]
     real = "dataset.samples=500 dataset.image_size=32 protocol=epochs protocol.epochs=1"
     figures = [
-        ("Loop, a batch of (images, labels)", loop_us([(image, image)] * BATCHES), 5, "µs"),
-        ("Loop, a batch with 64 ids to copy", loop_us([*audited]), 5, "µs"),
+        ("Loop, a batch of (images, labels)", loop_us([(image, image)] * BATCHES), 2, "µs"),
+        ("Loop, a batch with 64 ids to copy", loop_us([*audited]), 2, "µs"),
         *(
-            (f"A further trial of {name}", trial_s(f"{real} loader={name}"), 0.5, "s")
+            (f"A further trial of {name}", trial_s(f"{real} loader={name}"), 0.15, "s")
             for name in ("pytorch", "torchdata", "webdataset", "deeplake")
         ),
         *fast_trial("instant_and_endless"),

@@ -1,5 +1,6 @@
 """Counting the samples of a batch and copying its ids. The first batch decides how, so later ones cost little."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from ctypes import c_char
@@ -16,6 +17,7 @@ from loaderbench.timing.shapes import Count, has_rows, is_empty, shape_of
 
 Read = Callable[[Any], tuple[int, Any]]
 _OTHER_SHAPE = (TypeError, AttributeError, LookupError)
+_MEMORY = (c_char * sys.maxsize).from_address(0)  # a slice of it is a copy of those addresses
 
 
 class BatchReader:
@@ -79,7 +81,8 @@ class BatchReader:
             try:
                 ids = batch["id"]
                 if ids.dtype is dtype and ids.is_cpu and ids.is_contiguous():
-                    return count(batch), (c_char * ids.nbytes).from_address(ids.data_ptr()).raw
+                    start = ids.data_ptr()
+                    return count(batch), _MEMORY[start : start + ids.nbytes]
                 return count(batch), ids.tolist()
             except _OTHER_SHAPE:
                 return otherwise(batch)

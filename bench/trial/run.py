@@ -114,6 +114,8 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     outcome.predictions = consumer.predictions
     if isinstance(tested, Library):
         _add_data_figures(outcome, aggregator, tested, reports)
+        if caution := tested.adapter.caution(tested.spec):
+            outcome.warnings.append(CodedWarning("not_at_its_best", caution))
     return outcome
 
 

@@ -27,7 +27,12 @@ from loaderbench.trial.tree import adopt_orphans
 log = logging.getLogger(__name__)
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_PRELOADED = ("torch._dynamo", *(f"loaderbench.trial.{task}" for task in ("convert", "resume", "run", "verify")))
+_PRELOADED = (
+    "numpy.ma",  # which np.unique imports
+    "torch._dynamo",
+    *(f"loaderbench.loaders.shared.{module}" for module in ("indexed", "torch_loader")),
+    *(f"loaderbench.trial.{task}" for task in ("convert", "resume", "run", "verify")),
+)
 
 
 class ForkServer:

@@ -20,7 +20,7 @@ from loaderbench.trial import causes, child, freezer
 from loaderbench.trial.job import Outcome, Request
 from loaderbench.trial.tree import ResourceUsage, own_tree, resource_usage, unreaped_signal
 
-_POLL_S = 0.02
+_POLL_S = 0.01
 _STALL_S = 3
 _FATAL = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)  # a library ends its own with SIGTERM
 _LOG_BYTES = 200_000
