@@ -63,7 +63,8 @@ def main() -> int:
         options = ["--ranks", ranks, "--step-ms", step_ms, "--sample", SAMPLE, "--barriers", arguments.barriers]
         loaderbench("scale", alone, *options, "--stragglers", stragglers, "--slowdown", 3)
         model = ["model=emulated", f"model.step_ms={step_ms}", f"model.stragglers={stragglers}", "model.slowdown=3"]
-        cluster = [f"ranks={ranks}", f"barrier={arguments.barriers}", f"barrier.sample={SAMPLE}"]
+        cluster = [f"ranks={ranks}", f"barrier={arguments.barriers}"]
+        cluster += [f"barrier.sample={SAMPLE}"] * bool({"pbsp", "pssp"} & {*arguments.barriers.split(",")})
         loaderbench(*run, *model, *cluster, f"protocol.seconds={arguments.seconds}", f"out={live}")
         projected, measured = speeds(alone / "scale.csv"), speeds(live / "trials.csv")
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from operator import sub
 from random import Random
+from statistics import median
 
 Batch = tuple[float, int]  # the seconds since the batch before, and its samples
 
@@ -11,13 +13,14 @@ def worker_times(waits: Sequence[float], workers: int, depth: int) -> list[float
     """The time that each batch took its worker, from the waits for a `DataLoader` that nothing else held up.
 
     Workers take turns, and a batch is asked for when the one `depth` before it is delivered. One that was not waited
-    for was finished at some unseen time since it was begun, and is taken to have been finished halfway.
+    for was finished at some unseen time: halfway, or as soon as the usual batch if it stood behind a stall.
     """
-    arrived, next_to_none = list(accumulate(waits)), sum(waits) / len(waits) / 10
-    free, times = [0.0] * workers, []
+    arrived, mean_wait = list(accumulate(waits)), sum(waits) / len(waits)
+    free, times, usual = [0.0] * workers, [], median(map(sub, arrived[workers:], arrived))
     for index, wait in enumerate(waits):
         begun = max(free[index % workers], arrived[index - depth] if index >= depth else 0)
-        times.append((arrived[index] - begun) / (1 if wait > next_to_none else 2))
+        seconds = arrived[index] - begun
+        times.append(seconds if wait > mean_wait / 10 else min(seconds / 2, usual))
         free[index % workers] = begun + times[-1]
     return times
 

@@ -89,6 +89,12 @@ def test_workers_that_take_turns_are_projected_from_their_waits_alone(workers, s
     assert speed(feed, steps=20_000, step_ms=1000 * step_s) == pytest.approx(truth, rel=0.025)
 
 
+def test_batches_that_stood_behind_a_stall_are_not_taken_for_slow_ones():
+    times = [11.0 if index % 51 == 25 else 1.0 for index in range(5100)]
+    inferred = worker_times(waits_for_workers_in_turn(times, 4, 8), 4, 8)
+    assert sum(inferred) == pytest.approx(sum(times), rel=0.05)
+
+
 def test_stragglers_hold_back_all_under_bsp_and_only_themselves_under_asp():
     cluster = {"ranks": 8, "step_ms": 100, "stragglers": 0.25, "slowdown": 4}
     assert speed(feed_of([0.01], 2), BSP, **cluster) == pytest.approx(8 * 25)
