@@ -15,8 +15,8 @@ NES = "hydra/sweeper=nes"
 _KEYS = """\
 keys, with the default first (`loader=NAME --help` lists its knobs, and docs/configuration.md the rest):
   loader      pytorch, and the others of `loaderbench loaders`; custom with loader.factory=file.py:make
-  dataset     random, cifar10, coco, random_boxes; folder, shards, parquet or yolo with dataset.path; dataset.samples
-              dataset.path=s3://bucket/prefix is only read; dataset.in_place=true copies nothing
+  dataset     random, random_photos, random_boxes, cifar10, coco; folder, shards, parquet or yolo with dataset.path
+              dataset.path=s3://bucket/prefix is only read; dataset.in_place=true copies nothing; dataset.samples
   workers=2   batch_size=64   gpus (1 where CUDA is present)   ranks (gpus=0 ranks=2 is DDP on CPUs)
   filter      none, paper, or class names: 'filter=[dog,truck]'
   storage     local, minio, s3 (storage.url is WRITTEN TO: copies are uploaded there)

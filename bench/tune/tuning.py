@@ -19,7 +19,7 @@ from loaderbench.settings import Config
 from loaderbench.storage.source import Sources
 from loaderbench.sweep.contest import Contest
 from loaderbench.sweep.display import namer
-from loaderbench.sweep.levers import changing_pixels
+from loaderbench.sweep.levers import Change, changing_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, in_one_heat, in_rounds, plan_all, timed_alike, trial_of
 from loaderbench.sweep.records import Row
 from loaderbench.sweep.support import adapter_of
@@ -95,12 +95,22 @@ class Tuning:
         """The baseline is by default the first loader's defaults. Levers whose keys were `typed` are not added."""
         self.budget, self._sweep, self._typed = budget, sweep, typed
         self._plan_all = partial(plan_all, data_dir=sweep.options.data_dir, sources=Sources(sweep.options.data_dir))
-        self.axes = axes = {name: own.that_apply(lambda one: self._plan_all([one])[0]) for name, own in axes.items()}
         self._is_users_baseline = baseline is not None
         self.baseline = baseline or next(iter(axes.values())).defaults
+        self._smaller = self._smaller_copy(next(iter(axes.values())).defaults) if budget.pipeline else {}
+        self._lay_out(
+            {name: replace(own, defaults=own.defaults.with_keys(self._smaller)) for name, own in axes.items()}
+        )
+        self._visits: Counter[str] = Counter()
+        self._differences: dict[str, float] = {}
+        self._searched: list[Row] = []
+        self._least_shuffle = budget.shuffle_quality
+
+    def _lay_out(self, axes: Mapping[str, Axes]) -> None:
+        """Plans the baseline and every setting, so that all are timed alike."""
+        self.axes = axes = {name: own.that_apply(self._plan) for name, own in axes.items()}
         settings = [Setting(name, at) for name, own in axes.items() for at in product(*map(range, own.space.sizes))]
-        configs = [self.baseline, *(axes[name].at(at) for name, at in settings)]
-        plans = self._plan_all(configs)
+        plans = self._plan_all([self.baseline, *(axes[name].at(at) for name, at in settings)])
         # A few settings with queues too deep for the data are left out, lest all be timed in short epochs.
         starts = [Setting(name, own.space.default) for name, own in axes.items()]
         short = [isinstance(plan, RunnablePlan) and plan.lacks_room for plan in plans]
@@ -109,10 +119,24 @@ class Tuning:
         self._baseline_plan, self._plans = plans[0], dict(zip(settings, plans[1:], strict=True))
         self._anchor, self._anchor_score = starts[0], FAILED
         self._name = namer(plans)
-        self._visits: Counter[str] = Counter()
-        self._differences: dict[str, float] = {}
-        self._searched: list[Row] = []
-        self._least_shuffle = budget.shuffle_quality
+
+    def _plan(self, config: Config) -> Plan:
+        return self._plan_all([config])[0]
+
+    def _changed(self, plan: Plan, change: Change) -> Plan:
+        return replace(
+            self._plan(plan.config.with_keys(change)), method=plan.method, follows_rivals=plan.follows_rivals
+        )
+
+    def _pixel_levers(self, plan: Plan) -> list[Change]:
+        untyped = (change for change in changing_pixels(plan) if change.keys().isdisjoint(self._typed))
+        acting = (change for change in untyped if plan.config.with_keys(change) != plan.config)
+        return [change for change in acting if isinstance(self._changed(plan, change), RunnablePlan)]
+
+    def _smaller_copy(self, config: Config) -> Change:
+        """The search runs on it: trials are shorter there, and the best settings may be others."""
+        levers = self._pixel_levers(self._plan(config))
+        return next((change for change in levers if all(key.startswith("dataset.") for key in change)), {})
 
     def run(self, folder: ResultFolder, launcher: "Launcher | None" = None) -> Tuned:
         self._folder, self._launcher = folder, launcher
@@ -122,7 +146,8 @@ class Tuning:
             trial_s = _BETWEEN_TRIALS_S + fmean(row.get("total_s", 0) for row in self._searched)
             return min(self.budget.trials - len(self._searched), (deadline - time.monotonic()) / trial_s)
 
-        if self._is_users_baseline and self._least_shuffle is None and self._may_shuffle_worse():
+        is_searched = not (self._is_users_baseline or self._smaller)
+        if not is_searched and self._least_shuffle is None and self._may_shuffle_worse():
             trial = trial_of("run", self._baseline_plan, 0)
             self._keep_shuffle_of(self._sweep.run([trial], folder, launcher, self._name))
         spaces = {name: own.space for name, own in self.axes.items()}
@@ -130,6 +155,8 @@ class Tuning:
         found = (self._without_idle_prefetch(setting) for setting in search.run(self.baseline.seed))
         ranked = [self._plans[setting] for setting in dict.fromkeys(found)]
         if self.budget.pipeline and ranked:
+            own = {key: self.baseline.keys().get(key) for key in self._smaller}
+            ranked = [self._changed(plan, own) for plan in ranked]
             ranked = [*self._with_pixel_lever(ranked[0]), *ranked]
         winner, challenges = self._choose(ranked)
         left_out = sum(plan.lacks_room for plan in self._plans.values())
@@ -188,15 +215,10 @@ class Tuning:
 
     def _with_pixel_lever(self, leader: Plan) -> list[Plan]:
         """The best of them, if any gains. They come last, so that no pixel is paid for what a setting could do."""
-        changes = [change for change in changing_pixels(leader) if change.keys().isdisjoint(self._typed)]
-        plans = [
-            replace(plan, method=leader.method, follows_rivals=leader.follows_rivals)
-            for plan in self._plan_all([leader.config.with_keys(change) for change in changes])
-            if isinstance(plan, RunnablePlan) and plan.config != leader.config
-        ]
+        plans = [self._changed(leader, change) for change in self._pixel_levers(leader)]
         if not plans:
             return []
-        self._name = namer([self._baseline_plan, *self._plans.values(), *plans])
+        self._name = namer([self._baseline_plan, *self._plans.values(), leader, *plans])
         own, *scores = map(fmean, zip(*(self._try([leader, *plans]) for _ in range(_LEVER_ROUNDS)), strict=True))
         return [plans[scores.index(max(scores))]] if max(scores) > own + math.log(MARGIN) else []
 

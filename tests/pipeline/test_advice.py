@@ -36,6 +36,8 @@ def test_pixels_change_only_if_asked_and_the_price_is_given(command, photos, tmp
     assert "dataset.short_side" not in yaml.safe_load((tmp_path / "kept" / "best.yaml").read_text())
     text = " ".join(command(f"tune {keys} tune.pipeline=true out=out").stdout.split())
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["dataset.short_side"] == 27
+    searched = {row["dataset.short_side"] for row in rows_of(tmp_path / "out") if row["seed"] == "0"}
+    assert searched == {"27", ""}  # the lever stays only for having beaten the same settings without it
     (verified,) = (row for row in rows_of(tmp_path / "out") if row["command"] == "verify")
     assert f"differ from the stock recipe's by {float(verified['pixel_difference']):.1f}/255" in text
     assert "add tune.pipeline=true" in command(f"tune {keys} reduced_decode=false,true").stderr
