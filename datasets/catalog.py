@@ -25,6 +25,7 @@ SOURCES = {
     "cifar10": "loaderbench.datasets.image.sources.cifar10:Cifar10",
     "coco": "loaderbench.datasets.image.sources.coco:Coco",
     "random_boxes": "loaderbench.datasets.image.sources.random_boxes:RandomBoxes",
+    "random_photos": "loaderbench.datasets.image.sources.random_photos:RandomPhotos",
     "folder": "loaderbench.datasets.image.sources.folder:Folder",
     "shards": "loaderbench.datasets.image.sources.shards:Shards",
     "parquet": "loaderbench.datasets.image.sources.parquet:Parquet",

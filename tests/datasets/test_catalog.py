@@ -57,7 +57,7 @@ def test_random_is_the_papers(tmp_path):
     assert len({record.image for record in data}) == 45
 
 
-@pytest.mark.parametrize("name", ["random", "random_boxes"])
+@pytest.mark.parametrize("name", ["random", "random_boxes", "random_photos"])
 def test_generated_data_depends_on_seed_and_split_alone(name, tmp_path):
     def fingerprint(place, split="train", seed=0):
         return prepare(tmp_path / place, name, split, samples=3, seed=seed).manifest.fingerprint
@@ -66,6 +66,14 @@ def test_generated_data_depends_on_seed_and_split_alone(name, tmp_path):
     assert len({fingerprint("a"), fingerprint("a", "val"), fingerprint("a", seed=1)}) == 3
     with pytest.raises(UsageError, match="choose from train, val"):
         fingerprint("a", "test")
+
+
+def test_random_photos_have_the_sizes_and_bytes_of_photographs(tmp_path):
+    data = prepare(tmp_path, "random_photos", samples=20)
+    assert {max(record.width, record.height) for record in data} == {500}
+    assert {record.width > record.height for record in data} == {True, False}
+    assert 80_000 < data.manifest.nbytes.mean() < 120_000
+    assert image_size("random_photos", {}, data.manifest) == (224, 224)
 
 
 def test_random_boxes_vary_and_lie_within_their_images(tmp_path):
