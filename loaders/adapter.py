@@ -95,6 +95,10 @@ class Adapter(ABC):
         """The most samples an epoch that the library drops, and repeats, by design, to give ranks equal shares."""
         return 0, 0
 
+    def caution(self, spec: LoaderSpec) -> str | None:
+        """A warning for the row, where these knobs do not show the library at its best."""
+        return None
+
     def snippet(self, spec: Spec) -> str:
         """A few lines of Python that make `loader` with these settings, on the user's own data, for `tune` to print."""
         return ""

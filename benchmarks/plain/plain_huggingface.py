@@ -1,4 +1,4 @@
-"""Hugging Face datasets, as its guide has it for local images: a mapped Arrow table, `with_transform`."""
+"""Hugging Face datasets, as in its guides to local images (a mapped Arrow table) and to streaming."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -18,3 +18,17 @@ def make(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) 
     dataset = dataset.cast_column("image", datasets.Image()).with_transform(transforms)
     loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
     return lambda epoch: (batch["image"] for batch in loader)
+
+
+def stream(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) -> Callable[[int], Iterable[Any]]:
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # or each epoch would end in a sleep of 5 s
+    dataset = datasets.load_dataset("parquet", data_dir=str(folder), split="train", streaming=True).reshard()
+    dataset = dataset.cast_column("image", datasets.Image()).shuffle(seed=0, buffer_size=1000)
+    dataset = dataset.map(lambda example: {"image": transform(example["image"])})
+    loader = DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=True)
+
+    def batches(epoch: int) -> Iterable[Any]:
+        dataset.set_epoch(epoch)
+        return (batch["image"] for batch in loader)
+
+    return batches

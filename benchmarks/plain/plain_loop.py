@@ -14,7 +14,8 @@ from loaderbench.trial.job import Outcome, TrialJob
 def run(job: TrialJob, context: RankContext) -> Outcome:
     assert job.data is not None
     config, location = job.config, job.data.location
-    make = importlib.import_module(f"plain_{config.loader.name}").make
+    recipe = importlib.import_module(f"plain_{config.loader.name}")
+    make = recipe.stream if config.loader.knobs.get("streaming") else recipe.make
     folder = location.root if location.s3 else Path(location.root)
     side = (
         opening.loader_spec(config, job.data, Spec(batch_size=1, workers=0), context.scratch)

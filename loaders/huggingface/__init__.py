@@ -43,6 +43,11 @@ class HuggingFace(Adapter):
     def resume(self, spec: LoaderSpec) -> Resume:
         return "lossy" if spec.knobs["streaming"] and spec.shuffle else "exact"  # its state leaves out the buffer
 
+    def caution(self, spec: LoaderSpec) -> str | None:
+        if not spec.knobs["streaming"] or spec.location.s3 or spec.manifest.origin:
+            return None
+        return "It streams, where its guide maps an Arrow copy of local data: measure loader.streaming=false too."
+
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from loaderbench.loaders.huggingface.parquet import write_parquet
 

@@ -6,6 +6,7 @@ import pytest
 
 import huggingface_probes as probes
 from apart import NotOk
+from libraries import require
 from loaderbench.datasets.location import Location, S3Access
 from storing import closed_port
 
@@ -20,6 +21,13 @@ def call(within):
 @pytest.mark.parametrize(("knobs", "seconds"), [({}, 0), ({"epoch_end_sleep_s": 5.0}, 5)])
 def test_an_epoch_ends_in_a_sleep_only_when_asked(call, tmp_path, knobs, seconds):
     assert call(probes.sleeps_in_an_epoch, tmp_path, knobs) == seconds
+
+
+def test_a_stream_of_local_data_points_to_the_mapped_dataset(trials):
+    require("huggingface")
+    streamed, mapped = trials("loader=huggingface loader.streaming=true,false workers=0")
+    assert "measure loader.streaming=false" in streamed["warnings"]
+    assert "not_at_its_best" not in mapped.get("warning_codes", "")
 
 
 def test_one_file_keeps_two_workers_busy(call, tmp_path):
