@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 STATUS = {None: "ok", "hang": "timeout"} | dict.fromkeys(("raise", "exit", "SIGSEGV", "SIGKILL"), "failed")
-BATCHES = 8
+BATCHES, BATCH_S = 8, 0.03
 
 
 def fault_of(seed: int, workers: int, batch_size: int) -> str | None:
@@ -24,7 +24,7 @@ class Unruly:
     def __init__(self, spec: Any) -> None:
         self.spec, self.fault = spec, fault_of(spec.seed, spec.workers, spec.batch_size)
         tempfile.mkstemp()
-        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        subprocess.Popen(["cat"], stdin=os.pipe()[0], start_new_session=True)  # one that slept would rule out slices
 
     def __iter__(self) -> Iterator[Any]:
         from torch.utils.data import DataLoader
@@ -35,6 +35,9 @@ class Unruly:
     def batch(self, ids: list[int]) -> Any:
         import torch
 
+        done = time.process_time() + BATCH_S
+        while time.process_time() < done:  # only a trial that computes is frozen
+            pass
         if self.fault and ids[0] == BATCHES // 2 * len(ids):
             self.go_wrong(self.fault)
         return {"id": torch.tensor(ids), "image": torch.zeros(len(ids), 3, 32, 32)}
