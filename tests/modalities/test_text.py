@@ -128,7 +128,7 @@ def test_splits_are_never_pooled(read, tmp_path, train, val):
         ("b.jsonl", b'{"text": "caf\xe9"}', "line 1: it is not UTF-8"),
         ("b.jsonl", '{"text": "x"}'.encode("utf-16"), "b.jsonl: it is not UTF-8"),
         ("b.jsonl", b'[{"text": "x"}]', "b.jsonl: it is one JSON value"),
-        ("b.jsonl.gz", gzip.compress(lines("x"))[:12], "b.jsonl.gz: Compressed file ended"),
+        ("b.jsonl.gz", gzip.compress(lines("x"), mtime=0)[:12], "b.jsonl.gz: Compressed file ended"),
         ("b.jsonl", lines("x" * 300), r"line 1: .* limit of 100 characters \(dataset.max_characters\)"),
     ],
 )
