@@ -1,4 +1,8 @@
-"""The datasets by name, and the one way to get any of them prepared."""
+"""The datasets by name, and the one way to get any of them prepared.
+
+To add one, subclass `ImageSource` with its keys as fields, add conf/dataset/NAME.yaml, and name the class in `SOURCES`.
+image/sources/random.py is the shortest example. For real images subclass `Originals`, which checks and converts them.
+"""
 
 import json
 import logging

@@ -1,4 +1,9 @@
-"""All that the harness asks of a kind of data. `datasets/image/` is the full example."""
+"""All that the harness asks of a kind of data. `datasets/image/` is the full example.
+
+Adapters see only rows, so a new modality changes none of them. It has a `Source` of the schema and rows, a `Work`, and
+a `Modality` that is named in `MODALITIES`; tests/support/toy_modality.py is a whole one. A row's further ints become
+columns of the manifest. With `Schema.suffixes` each payload is a file; without, all are ranges of payloads.bin.
+"""
 
 import json
 from abc import ABC, abstractmethod

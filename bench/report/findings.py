@@ -1,4 +1,8 @@
-"""The paper's findings, each judged by those results that bear on it. docs/results.md lists the thresholds."""
+"""The paper's findings, each judged by those results that bear on it.
+
+The paper's claims are in words, so the thresholds here are ours. Each finding has a judge, and an obstacle: what in the
+set-up would decide the matter whatever the loader, and so makes it not comparable.
+"""
 
 import math
 import tomllib
