@@ -27,6 +27,16 @@ os.environ.update(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_runtest_setup(item):
+    is_slow = item.get_closest_marker("slow") or "ffcv" in item.name  # FFCV compiles each pipeline
+    if is_slow and not item.config.getoption("--slow"):
+        pytest.skip("It is slow: run `make test ARGS=--slow`")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_host_lock(tmp_path_factory):
     """Tests time nothing, so those of parallel workers need not take turns."""

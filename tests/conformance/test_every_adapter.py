@@ -15,7 +15,10 @@ from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.storage.minio import find_minio
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
-LIBRARIES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in adapter_names()]
+LIBRARIES = [
+    pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name != "pytorch")])
+    for name in adapter_names()
+]
 
 
 @cache

@@ -4,11 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from commands import loaderbench, rows_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_adapter_in_the_docs_installs_and_conforms(tmp_path):
     files = re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL)
     assert sum(text.count("\n") for _, text in files) < 60

@@ -100,6 +100,7 @@ def aws_profile(home, monkeypatch):
 
 
 @pytest.mark.parametrize("block", blocks("sh"))
+@pytest.mark.slow
 def test_the_commands_run(block, home, command, request):
     add_results(home, block)
     if "dataset=text" in block:
@@ -120,6 +121,7 @@ def test_the_commands_run(block, home, command, request):
 
 @pytest.mark.usefixtures("command")
 @pytest.mark.parametrize("block", blocks("python"))
+@pytest.mark.slow
 def test_the_programs_run(block, home, capsys):
     add_results(home, block)
     supposed = {"my_loader": [[0, 1]] * 10_000, "my_training_step": lambda batch: time.sleep(0.001)}

@@ -62,6 +62,7 @@ print(numpy.__version__, importlib.util.find_spec("torch").origin, ours.__file__
     assert listed(host)["clashes"]["version"] == "1.0"
 
 
+@pytest.mark.slow
 def test_a_half_made_environment_does_not_count_and_the_cache_stands_in_for_the_prefix(host):
     (host.prefix / "share").write_text("not a folder, so that not even root can write beneath it")
     cache = host.variables["XDG_CACHE_HOME"]

@@ -87,6 +87,7 @@ def test_what_is_no_interpreter_is_refused(tmp_path):
             locate("toy", SHARED, fake_python(tmp_path / script, script))
 
 
+@pytest.mark.slow
 def test_two_versions_are_compared_in_one_sweep(host, tmp_path):
     def library(version):
         return files_of("fits", version, code=f"open({str(tmp_path / 'imported')!r}, 'a').write(__version__ + ' ')")

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import odd_models
@@ -13,6 +14,7 @@ def test_resnet_trains_through_a_last_batch_of_one(trials):
     assert row["model_threads"] >= 1
 
 
+@pytest.mark.slow
 def test_faster_rcnn_trains_and_validates(trials):
     keys = "dataset=random_boxes dataset.samples=3 batch_size=2 workers=0 protocol=epochs protocol.epochs=1"
     assert [(row["status"], row["samples"]) for row in trials(f"{keys} model=fasterrcnn phase=train,eval")] == [

@@ -43,6 +43,7 @@ def training_line(script):
     return f"{SCRIPTS / script}:{next(n for n, line in enumerate(lines, start=1) if line.endswith('# training'))}"
 
 
+@pytest.mark.slow
 def test_a_seeded_script_has_the_same_losses_bit_for_bit_with_forked_spawned_and_no_workers(profiled):
     spawned = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
     command = [sys.executable, SCRIPTS / "plain.py", *map(json.dumps, [{}, {"num_workers": 2}, spawned])]
@@ -54,6 +55,7 @@ def test_a_seeded_script_has_the_same_losses_bit_for_bit_with_forked_spawned_and
         assert (loader["batches"], loader["samples"], "jitter" in loader["stages"]) == (26, 100, True)
 
 
+@pytest.mark.slow
 def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -3,6 +3,8 @@ import shlex
 import socket
 import subprocess
 
+import pytest
+
 from commands import BIN, OWN_CODE, loaderbench, rows_of
 from libraries import require
 
@@ -14,6 +16,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_run_one_sweep_and_outlive_a_killed_rank(tmp_path):
     port = free_port()
     keys = f"{SMALL} loader=pytorch,webdataset,custom loader.factory={OWN_CODE}:second_rank_is_killed"
@@ -54,6 +57,7 @@ def test_the_ranks_of_a_torchrun_node_share_mosaic_s_folder(tmp_path):
     assert [row[name] for name in ("status", "ranks", "samples", "missing")] == ["ok", "2", "100", "0"], row["message"]
 
 
+@pytest.mark.slow
 def test_submitit_s_jobs_merge_into_one_folder(tmp_path):
     launcher = "hydra/launcher=submitit_local hydra.launcher.timeout_min=10"
     done = loaderbench(f"run -m {SMALL} loader=pytorch,webdataset {launcher} out=out", tmp_path)

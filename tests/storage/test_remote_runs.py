@@ -58,6 +58,7 @@ def mid_epoch(process):
     pytest.fail("The sweep ended before any trial read from storage")
 
 
+@pytest.mark.slow
 def test_faults_while_reading_end_in_a_retry_or_a_cause(theirs, bucket, tmp_path):
     os.environ["AWS_SECRET_ACCESS_KEY"] = "planted-in-the-environment"
     keys = [f"storage.access_key={theirs.access_key}", f"storage.secret_key={theirs.secret_key}"]
@@ -82,6 +83,7 @@ def test_faults_while_reading_end_in_a_retry_or_a_cause(theirs, bucket, tmp_path
         assert holders_of(secret, tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_used_makes_rows_with_the_cause(theirs, bucket, tmp_path):
     profiles = {"right": theirs.secret_key, "wrong": "a-wrong-secret-key"}
     Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"]).write_text(
@@ -102,6 +104,7 @@ def test_a_store_that_cannot_be_used_makes_rows_with_the_cause(theirs, bucket, t
     assert holders_of("a-wrong-secret-key", tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_mid_epoch_fails_that_trial_alone(minio, tmp_path):
     with sweep(tmp_path, *SLOW_LINK, "cache=cold", "repeats=2") as process:
         (server,) = [child for child in mid_epoch(process) if child.name() == "minio"]

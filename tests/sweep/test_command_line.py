@@ -53,6 +53,7 @@ def test_help_imports_nothing_heavy(arguments):
     assert not imported & {"torch", "hydra", "pandas", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_hang_but_not_a_slow_trial(tmp_path):
     pids = tmp_path / "pids"
     keys = f"{own('hangs')},{OWN_CODE}:slow_but_alive protocol=epochs protocol.epochs=2 timeout_s=5 repeats=1 out=out"

@@ -12,6 +12,7 @@ def names(rows):
     return [row["loader.factory"].rpartition(":")[2] for row in rows]
 
 
+@pytest.mark.slow
 def test_the_long_run_unseats_a_leader_that_stalls_and_stays_out_of_the_trials(command, tmp_path):
     keys = f"run -m {own('stalls_later')},{OWN_CODE}:sleeps {BRIEF} repeats=3 protocol.confirm_s=4"
     done = command(keys)
@@ -75,6 +76,7 @@ def test_otherwise_its_size_is_left_alone(keys):
 
 
 @pytest.mark.parametrize("loader", ["endless", "longer_than_it_says"])
+@pytest.mark.slow
 def test_an_endless_loader_has_a_steady_speed_and_no_epochs(command, tmp_path, loader):
     keys = f"{own(loader)} gpus=0 batch_size=2 repeats=1 timeout_s=1"
     assert command(f"run {keys} protocol.seconds=0.1 out=steady").returncode == 0

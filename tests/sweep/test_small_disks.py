@@ -40,6 +40,7 @@ def test_a_disk_that_fills_while_preparing_keeps_nothing_half_written(tmp_path):
     assert "is full: free space or set data_dir" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_under_the_results_keeps_the_finished_trials(tmp_path):
     run = f'"$0" run {own("healthy")} gpus=0 protocol=epochs repeats=8 out=disk/out'
     done = with_small(

@@ -45,6 +45,7 @@ def test_the_audit_and_the_watchdog_still_work(command, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["Ctrl-Z", "Ctrl-C", "kill -9", "kill -9 of the fork server too"])
+@pytest.mark.slow
 def test_no_frozen_process_is_left_behind(tmp_path, how):
     file, seconds = tmp_path / "pids", 1 if how == "Ctrl-Z" else 600
     keys = f"{own('computes')} workers=0,1,2 protocol.seconds={seconds} protocol.warmup_s=0 repeats=1 out=out"
