@@ -19,7 +19,7 @@ from loaderbench.sweep.sweep import Sweep
 
 PLAIN_LOOP = f"{Path(__file__).resolve().with_name('plain')}/plain_loop.py:run"
 FEWEST_ROUNDS, PRECISION = 5, 1.03
-KEYS = "gpus=0 dataset.samples=1024 batch_size=32 protocol.seconds=1"
+KEYS = "gpus=0 dataset.samples=1024 batch_size=32 protocol.seconds=1 timeout_s=120"
 RACES = {
     "ffcv": ["loader.jit_cache=true"],
     "huggingface": ["loader.streaming=true", "loader.streaming=false"],
@@ -55,7 +55,11 @@ def is_fair(name: str, further: str, seconds: float) -> bool:
         if obstacles := sweep.stage([plan]):
             print(f"{name:12} {obstacles[0].message}")
             return True
-        ratio, rounds = race(sweep, plan, seconds)
+        try:
+            ratio, rounds = race(sweep, plan, seconds)
+        except RuntimeError as failure:
+            print(f"{name:12} {failure}", flush=True)
+            return False
     print(f"{name:12} {ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f}) in {rounds} rounds {further}", flush=True)
     return bool(ratio.high >= 0.97 and ratio.low >= 0.93)
 
