@@ -38,7 +38,8 @@ def one_round(sweep: Sweep, adapter: Trial) -> float:
 
 def race(sweep: Sweep, plan: Plan, seconds: float) -> tuple[Interval, int]:
     ratios, deadline = [], time.monotonic() + seconds
-    for trial in in_rounds("run", [replace(plan, method=replace(plan.method, whole=True))], MOST_ROUNDS):
+    method = replace(plan.method, whole=True, once=False)  # or on S3 the adapter alone would be timed with its start-up
+    for trial in in_rounds("run", [replace(plan, method=method)], MOST_ROUNDS):
         ratios.append(one_round(sweep, trial))
         ratio = Sample.of(ratios).interval
         if len(ratios) >= FEWEST_ROUNDS and (ratio.high <= PRECISION * ratio.value or time.monotonic() > deadline):

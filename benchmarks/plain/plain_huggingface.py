@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 
 def transforms(examples: dict[str, Any]) -> dict[str, Any]:
-    return {"image": [transform(image) for image in examples["image"]], "label": examples["label"]}
+    return examples | {"image": [transform(image) for image in examples["image"]]}
 
 
 def make(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) -> Callable[[int], Iterable[Any]]:
