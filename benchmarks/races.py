@@ -7,6 +7,7 @@ import argparse
 import random
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -21,6 +22,7 @@ from simulated_races import race, truth
 TWINS = Path(__file__).resolve().with_name("twins.py")
 KEYS = "dataset.samples=8000 dataset.image_size=64 batch_size=32 repeats=auto"
 GAPS = (1, 0.96, 0.92)
+NOISE_AND_ROUNDS = ((0.04, 9), (0.04, 100), (0.1, 100), (0.3, 100))
 FIELDS = {
     "2 loaders": {"a": [1], "b": [1]},
     "4 loaders": dict.fromkeys("abcd", (1,)),
@@ -34,23 +36,29 @@ def _missed(field: dict[str, Any], rng: random.Random, noise: float, rounds: int
     return fmean(not found.low <= true <= found.high for found, true in pairs)
 
 
+def _line(races: int, name: str, conditions: tuple[float, int]) -> tuple[str, bool]:
+    (noise, rounds), field, rng = conditions, FIELDS[name], random.Random(f"{name} {conditions}")
+    count = races if noise <= 0.1 else races // 4
+    equal = [one for _ in range(count) for one in race(field, rng, noise, rounds)[1:]]
+    slowed = field | {"b": [1 / (1 + PLANTED)] * len(field["b"])}
+    planted = [one for _ in range(count) for one in race(slowed, rng, noise, rounds) if truth(one) < 1]
+    false, found = (fmean(one.verdict == "slower" for one in own) for own in (equal, planted))
+    missed = max(_missed(field | {"b": [gap] * len(field["b"])}, rng, noise, rounds, count) for gap in GAPS)
+    line = (
+        f"{name}, noise {noise:.0%}, up to {rounds} rounds, {count} races: {false:.1%} called different, "
+        f"up to {missed:.1%} of the intervals miss, {found:.1%} of the planted found"
+    )
+    return line, noise > 0.1 or (false <= 0.05 and found >= 0.9)
+
+
 def simulated(races: int) -> bool:
-    rng, is_met = random.Random(0), True
-    for name, field in FIELDS.items():
-        for noise, rounds in ((0.04, 9), (0.04, 100), (0.1, 100), (0.3, 100)):
-            count = races if noise <= 0.1 else races // 4
-            equal = [one for _ in range(count) for one in race(field, rng, noise, rounds)[1:]]
-            slowed = field | {"b": [1 / (1 + PLANTED)] * len(field["b"])}
-            planted = [one for _ in range(count) for one in race(slowed, rng, noise, rounds) if truth(one) < 1]
-            false, found = (fmean(one.verdict == "slower" for one in own) for own in (equal, planted))
-            missed = max(_missed(field | {"b": [gap] * len(field["b"])}, rng, noise, rounds, count) for gap in GAPS)
-            print(
-                f"{name}, noise {noise:.0%}, up to {rounds} rounds, {count} races: {false:.1%} called different, "
-                f"up to {missed:.1%} of the intervals miss, {found:.1%} of the planted found",
-                flush=True,
-            )
-            is_met &= noise > 0.1 or (false <= 0.05 and found >= 0.9)
-    return is_met
+    met = []
+    with ProcessPoolExecutor() as pool:
+        for future in [pool.submit(_line, races, name, one) for name in FIELDS for one in NOISE_AND_ROUNDS]:
+            line, is_met = future.result()
+            print(line, flush=True)
+            met.append(is_met)
+    return all(met)
 
 
 def real(races: int) -> bool:

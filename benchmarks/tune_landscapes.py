@@ -5,9 +5,12 @@ Target: with 48 trials, the chosen setting's true speed is at least 95% of the o
 
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import optuna
+import torch
 
 from loaderbench.tune.search import Search, Space
 
@@ -71,7 +74,9 @@ def main() -> int:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     medians = {}
     for method in (nes, random_search, tpe, gp):
-        worst_tenth, medians[method] = np.percentile([reached(method, seed) for seed in range(LANDSCAPES)], [10, 50])
+        with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            shares = list(pool.map(partial(reached, method), range(LANDSCAPES)))
+        worst_tenth, medians[method] = np.percentile(shares, [10, 50])
         print(f"{method.__name__:14} median {medians[method]:.1%} of the optimum; nine in ten reach {worst_tenth:.1%}")
     return int(medians[nes] < 0.95)
 
