@@ -1,6 +1,7 @@
 """What a release wrote opens in every later one. Never write these folders anew: a new format gets its own.
 
-results/reference is a sweep's CSVs. format-1/ is a whole folder, which `tune`, `diagnose` and `scale` wrote.
+results/reference* are sweeps' CSVs. format-1*/ are whole folders, which `tune`, `diagnose` and `scale` wrote. The
+second release added columns, keys and long runs to that format, which the folders with longer names have.
 """
 
 import csv
@@ -21,7 +22,12 @@ from loaderbench.report.overview import Overview
 from loaderbench.results.load import read_results
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
-WHOLE = Path(__file__).with_name("format-1")
+PHOTOS, TEXT = REFERENCE.with_name("reference-photos"), REFERENCE.with_name("reference-text")
+WHOLE, RACED = Path(__file__).with_name("format-1"), Path(__file__).with_name("format-1-raced")
+
+
+def each_of(*folders):
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
 def speeds(folder):
@@ -29,12 +35,13 @@ def speeds(folder):
     return {row["config_id"]: float(row["samples_per_s"]) for row in rows}, set(rows[0])
 
 
-def test_the_reference_run_is_small_and_has_every_library():
-    assert sum(path.stat().st_size for path in REFERENCE.rglob("*")) < 3e6
-    assert len({row["loader"] for row in rows_of(REFERENCE) if row["status"] == "ok"}) == 13
+@pytest.mark.parametrize(("folder", "libraries"), [(REFERENCE, 13), (PHOTOS, 15), (TEXT, 4)])
+def test_a_reference_run_is_small_and_has_its_libraries(folder, libraries):
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 3e6
+    assert len({row["loader"] for row in rows_of(folder) if row["status"] == "ok"}) == libraries
 
 
-@pytest.mark.parametrize("folder", [REFERENCE, WHOLE], ids=["csv", "records"])
+@each_of(REFERENCE, WHOLE, PHOTOS, TEXT, RACED)
 def test_every_cell_is_loaded(folder):
     frame, stored = loaderbench.load_results(folder).set_index("trial_id"), rows_of(folder)
     assert len(frame) == len(stored)
@@ -46,7 +53,7 @@ def test_every_cell_is_loaded(folder):
             assert loaded.samples_per_s == float(row["samples_per_s"])
 
 
-@pytest.mark.parametrize("folder", [REFERENCE, WHOLE], ids=["csv", "records"])
+@each_of(REFERENCE, WHOLE, TEXT, RACED)
 def test_a_new_report_gives_the_same_speeds(folder, tmp_path):
     assert report.main([str(folder), "--out", str(tmp_path)]) == 0
     (now, columns_now), (then, columns_then) = speeds(tmp_path), speeds(folder)
@@ -72,6 +79,14 @@ def test_the_verdicts_and_the_sum_of_places_are_those_that_the_release_gave(fold
     assert sum(entry.place for ranking in ranked for entry in ranking.entries) == places
 
 
+@each_of(PHOTOS, TEXT, RACED)
+def test_a_race_keeps_its_long_runs_places_and_verdicts(folder):
+    overview = Overview.of(read_results([folder]))
+    assert len(overview.long_runs) == len(rows_of(folder, "long_runs.csv")) > 0
+    ranked = [(entry.place, ranking.verdict(entry)) for ranking in overview.rankings for entry in ranking.entries]
+    assert ranked == [(int(row["place"]), row["verdict"]) for row in rows_of(folder, "ranking.csv")]
+
+
 def test_compare_finds_a_slow_down_planted_in_the_reference_run(tmp_path, capsys):
     assert compare.main([str(REFERENCE), str(REFERENCE)]) == 0
     assert f"hold for all {len(speeds(REFERENCE)[0])} at once" in " ".join(capsys.readouterr().out.split())
@@ -88,20 +103,24 @@ def test_compare_finds_a_slow_down_planted_in_the_reference_run(tmp_path, capsys
     assert all("pytorch" in line for line in slower)
 
 
-def test_the_reference_run_s_command_still_gives_its_configurations():
+@each_of(REFERENCE, PHOTOS, TEXT)
+def test_a_reference_run_s_command_still_gives_its_configurations(folder):
     """Or resuming and `compare` would take them for others. So a new knob must default to null."""
-    (command,) = json.loads((REFERENCE / "commands.json").read_text())
+    (command,) = json.loads((folder / "commands.json").read_text())
     configs, _ = expand([*shlex.split(command)[2:], "gpus=0"], True, Groups())
-    assert {config.id for config in configs} >= {row["config_id"] for row in rows_of(REFERENCE)}
+    assert {config.id for config in configs} >= {row["config_id"] for row in rows_of(folder)}
 
 
-def test_stored_traces_can_be_projected(tmp_path):
-    folder = shutil.copytree(WHOLE, tmp_path / "copy")
-    assert scale.main([str(folder), "--ranks", "2", "--barriers", "bsp", "--steps", "20"]) == 0
-    assert set(rows_of(folder, "scale.csv")[0]) >= set(rows_of(WHOLE, "scale.csv")[0])
+@each_of(WHOLE, RACED)
+def test_stored_traces_can_be_projected(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert scale.main([str(copy), "--ranks", "2", "--barriers", "bsp", "--steps", "20"]) == 0
+    assert set(rows_of(copy, "scale.csv")[0]) >= set(rows_of(folder, "scale.csv")[0])
 
 
+@each_of(WHOLE, RACED)
+@pytest.mark.filterwarnings("ignore:Trials run allocator=retain")
 @pytest.mark.parametrize("name", ["best.yaml", "trials/*.json"])
-def test_a_stored_configuration_opens_its_loader(name, data_dir):
-    with loaderbench.open_loader(min(WHOLE.glob(name)), data_dir) as loader:
+def test_a_stored_configuration_opens_its_loader(folder, name, data_dir):
+    with loaderbench.open_loader(min(folder.glob(name)), data_dir) as loader:
         assert sorted(id for batch in loader for id in batch["id"].tolist()) == list(range(400))
