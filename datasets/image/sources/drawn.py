@@ -21,6 +21,7 @@ class DrawnImages(ImageSource):
     class_names: ClassVar[list[str]]
     counts: ClassVar[dict[str, int]]  # by split
     typical_bytes: ClassVar[int]
+    default_side: ClassVar[int]
 
     seed: int = 0
 
