@@ -11,6 +11,7 @@ import psutil
 
 HEARTBEAT, FROZEN_S, IS_WARM = 0, 1, 2  # the numbers that a trial shares with its watchdog
 _STOPPING_S = 1.0
+_AT_REST = {b"T", b"t", b"Z", b"X"}  # stopped or ended; a thread that only waits for a lock may yet fork
 
 
 def can_freeze() -> bool:
@@ -56,7 +57,7 @@ def stop_latecomers(stopped: Collection[int], without: Collection[int]) -> list[
     """A signal takes a moment, in which a process may finish a fork. Returns `stopped` with such children."""
     found, patience = list(stopped), time.monotonic() + _STOPPING_S
     while True:
-        while b"R" in _states(found) and time.monotonic() < patience:
+        while _states(found) - _AT_REST and time.monotonic() < patience:
             time.sleep(0.0005)
         if not (late := [send(pid, signal.SIGSTOP) for pid in descendants(without) if pid not in found]):
             return found

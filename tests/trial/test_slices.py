@@ -1,5 +1,7 @@
 import os
 import signal
+import subprocess
+import threading
 
 import psutil
 import pytest
@@ -64,14 +66,24 @@ def test_no_frozen_process_is_left_behind(tmp_path, how):
         assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok"] * 3
 
 
-def test_a_child_that_was_born_as_its_parent_was_stopped_is_stopped_too():
+def test_a_child_is_stopped_too_if_its_parent_was_still_waiting_to_fork_it(monkeypatch):
+    monkeypatch.setattr("loaderbench.trial.freezer._STOPPING_S", 60)
     others = {child.pid for child in psutil.Process().children()}
-    parent = psutil.Popen(["sh", "-c", "sleep 600; true"], start_new_session=True)
-    try:
+    parent = psutil.Popen(["sh", "-c", "read line; sleep 600; true"], stdin=subprocess.PIPE, start_new_session=True)
+
+    def fork_and_stop():
+        parent.stdin.close()
         eventually(parent.children)
-        (child,) = parent.children()
         parent.suspend()
-        assert stop_latecomers([parent.pid], others) == [parent.pid, child.pid]
+
+    late = threading.Timer(0.1, fork_and_stop)
+    try:
+        eventually(lambda: parent.status() == psutil.STATUS_SLEEPING)
+        late.start()
+        stopped = stop_latecomers([parent.pid], others)
+        late.join()
+        (child,) = parent.children()
+        assert stopped == [parent.pid, child.pid]
         eventually(lambda: child.status() == psutil.STATUS_STOPPED)
     finally:
         os.killpg(parent.pid, signal.SIGKILL)
