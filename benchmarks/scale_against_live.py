@@ -49,7 +49,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--barriers", default=BARRIERS)
-    parser.add_argument("--seconds", type=float, default=20, help="of each live trial; the one-rank trial takes thrice")
+    parser.add_argument("--seconds", type=float, default=60, help="of each live trial; the one-rank trial takes thrice")
     parser.add_argument("--step-ms", type=float, default=20)
     parser.add_argument("--stragglers", type=float, default=0, help="a share of the ranks, 3 times slower")
     arguments = parser.parse_args()
