@@ -1,9 +1,12 @@
 """From a configuration to an open loader."""
 
+import gc
 import importlib
+import os
 import random
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -74,8 +77,15 @@ def pooled(spec: LoaderSpec, config: Config) -> LoaderSpec:
 def open_share(adapter: Adapter, spec: LoaderSpec, config: Config) -> Iterable[Any]:
     if spec.subset is not None and not len(spec.subset):
         return ()
+    _keep_garbage_from_workers()
     loader = adapter.open(pooled(spec, config))
     return Buckets(loader, spec.seed if spec.shuffle else None) if config.bucketing else loader
+
+
+@cache
+def _keep_garbage_from_workers() -> None:
+    """A forked worker aborts if it collects a pinned or CUDA tensor that an earlier epoch left in a cycle."""
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def import_library(adapter: Adapter, decoder: str = "pil") -> str:

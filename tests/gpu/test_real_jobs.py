@@ -7,7 +7,7 @@ import pytest
 
 import known_kernels
 from commands import rows_of
-from libraries import require
+from libraries import missing, require
 from loaderbench.results.machine import gpu_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["real"], indirect=True)]
@@ -50,7 +50,11 @@ def test_the_levers_run_on_the_gpu(trials):
 @pytest.mark.parametrize("name", ["ffcv", "spdl"])
 def test_a_librarys_own_path_reaches_the_gpu(trials, name):
     require(name)
-    all_ok(trials(f"gpus=1 loader={name} decoder=native", "verify"))
+    # On tiny noise, FFmpeg's colours differ from Pillow's by more than `verify` allows, on a CPU too.
+    rows = trials(f"gpus=1 loader={name} decoder=native dataset=random_photos dataset.samples=101", "verify")
+    if rows[0]["status"] == "unavailable":
+        missing(rows[0]["message"])
+    all_ok(rows)
 
 
 def test_gpus_0_sees_none(trials, results):

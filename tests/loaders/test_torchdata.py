@@ -41,3 +41,10 @@ def test_a_killed_worker_is_named_though_the_library_waits_for_it(trials):
 def test_an_unknown_method_is_refused():
     with pytest.raises(UsageError, match="did you mean thread"):
         TorchData().check({"method": "threads"})
+
+
+def test_a_worker_frees_nothing_that_the_step_left_in_a_cycle(trials):
+    """On a GPU that is a pinned batch, and freeing it aborts the worker."""
+    ours = f"transform=custom transform.factory={OWN_CODE}:collects model=custom model.factory={OWN_CODE}:litters"
+    (row,) = trials(f"loader=torchdata workers=2 dataset=random dataset.samples=24 {ours}")
+    assert row["status"] == "ok", row["message"]

@@ -1,6 +1,7 @@
 """Loaders, models and transforms as a user would write them, some of them ill."""
 
 import errno
+import gc
 import itertools
 import os
 import resource
@@ -149,6 +150,26 @@ def sevens(work):
 
 def kills_its_worker(work):
     return lambda image: os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Pinned:
+    """Like a pinned tensor, it aborts any process but its own that frees it."""
+
+    def __init__(self):
+        self.cycle, self.pid = self, os.getpid()
+
+    def __del__(self):
+        if os.getpid() != self.pid:
+            os.abort()
+
+
+def litters(spec):
+    gc.disable()
+    return lambda batch: Pinned()
+
+
+def collects(work):
+    return lambda image: torch.full((3, 5, 6), float(gc.collect()))
 
 
 def held_back_on_rank_2(spec):
