@@ -16,7 +16,9 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.console import console
 from loaderbench.profile.fields import Profile
-from loaderbench.profile.session import observing, run_command
+from loaderbench.profile.observer import observing
+from loaderbench.profile.session import run_command
+from loaderbench.profile.summary import summarise
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
@@ -58,7 +60,7 @@ def profiled(*words: object, race: bool = False) -> Profile:
     with observing(race=race) as observer:
         if run_command(list(map(str, words)), observer):
             raise RuntimeError(f"{words} failed")
-        return observer.profile()
+        return summarise(observer)
 
 
 def sheet(path: Path) -> list[dict[str, str]]:

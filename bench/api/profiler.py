@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from loaderbench.profile.observer import observing
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.session import observing, result_folder
+from loaderbench.profile.session import publish, result_folder
 
 
 class Profiler:
@@ -46,5 +47,5 @@ class Profiler:
         self._stack.close()
 
     def _publish(self) -> None:
-        if self._observer.publish(self._folder, print):
+        if publish(self._observer, self._folder, print):
             self.result = json.loads((self._folder / "profile.json").read_bytes())

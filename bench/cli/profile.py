@@ -36,15 +36,17 @@ def main(argv: list[str]) -> int:
         parser.error("give the command that trains, as in: loaderbench profile -- python train.py")
 
     # Imported late, so that --help answers at once.
-    from loaderbench.profile.session import observing, result_folder, run_command
+    from loaderbench.profile.observer import observing
+    from loaderbench.profile.session import backup_folder, publish, result_folder, run_command
 
     if not shutil.which(words[0]):
-        raise UsageError(f"{words[0]!r} is not a program that can be run{_hint(words[0])}.")
+        shown = re.sub(r"([=\s]).*", r"\1…", words[0], flags=re.DOTALL)  # a value or an argument may be a secret
+        raise UsageError(f"{shown!r} is not a program that can be run{_hint(words[0])}.")
     out = result_folder(arguments.out)
-    with observing(arguments.steps, arguments.race, arguments.loader) as observer:
+    with observing(arguments.steps, arguments.race, arguments.loader, backup_folder(out)) as observer:
         status = run_command(words, observer)
         # The standard output is the script's.
-        observer.publish(out, lambda answer: print(f"\n{answer}", file=sys.stderr, flush=True), words, status)
+        publish(observer, out, lambda answer: print(f"\n{answer}", file=sys.stderr, flush=True), words, status)
     return status
 
 

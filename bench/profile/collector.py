@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from loaderbench.profile import steps
 from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import Facts, Ring, Stages, Step, Totals
 
@@ -48,16 +49,21 @@ class Stretch(NamedTuple):
 
 
 class Recording:
-    """Of one loader in one process."""
+    """Of one loader in one process. Its times leave out the warm-up, which is known after its first steps."""
 
     def __init__(self, path: Path, began: float) -> None:
         self._path, self._began, self._ring = path, began, Ring(path.with_suffix(".ring"))
-        self.key, self.totals = path.stem, Totals()
+        self.key, self.totals, self.began_at = path.stem, Totals(), path.stat().st_mtime
+        self.pause_s = 0.0  # of validation and saving between two batches, which `totals.step_s` leaves out
+        self.steps_read = 0
         self.timeline = Series(Stretch.then)
         self.epoch_starts_s: list[float] = []
         self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
         self.longest_wait_s = 0.0
         self._waits: Counter[int] = Counter()  # in bins of 2%
+        self._head: list[Step] = []  # until the warm-up is known
+        self._usual: steps.UsualStep | None = None
+        self._left_out = Totals()
 
     @property
     def facts(self) -> Facts:
@@ -68,17 +74,64 @@ class Recording:
         files = sorted(self._path.parent.glob(f"{self.key}.*.stages"))
         return {file.suffixes[0][1:]: stages for file in files if (stages := channel.get_stages(file))}
 
+    def load_shares(self) -> tuple[float | None, float | None]:
+        """The shares of the loading time in which it computed, and in which it waited for a core."""
+        stages = self.stages().values()
+        if not (loading_s := sum(sum(each.seconds.values()) for each in stages)):
+            return None, None
+        cpu = min(1.0, sum(each.cpu_s for each in stages) / loading_s)
+        return cpu, min(1 - cpu, sum(each.queued_s for each in stages) / loading_s)
+
+    def latest(self) -> list[Step]:
+        return [*self._head, *self.recent][-3:]
+
     def update(self) -> None:
-        read, self.totals = self.totals.timed_batches, self._ring.totals()
-        for step in self._ring.steps(read, self.totals.timed_batches):
-            at_s = step.arrived - self._began
-            self.timeline.add(Stretch(at_s - step.wait_s, at_s + step.step_s, step.wait_s, step.step_s))
-            self.recent.append(step)
-            if not step.starts_epoch:
-                self._waits[round(math.log(max(step.wait_s, _SHORTEST_S)) / _BIN)] += 1
-                self.longest_wait_s = max(self.longest_wait_s, step.wait_s)
-            elif len(self.epoch_starts_s) < _MOST_STARTS:
-                self.epoch_starts_s.append(step.wait_s)
+        totals = self._ring.totals()
+        new, self.steps_read = self._ring.steps(self.steps_read, totals.timed_batches), totals.timed_batches
+        if self._usual:
+            for step in new:
+                self._add(step, self._usual.without_pause(step))
+        else:
+            self._head += new
+            if len(self._head) >= steps.HEAD:
+                self._end_warm_up(totals)
+        for name in ("timed_batches", "timed_samples", "wait_s", "step_s", "starts", "start_s"):
+            setattr(totals, name, max(0, getattr(totals, name) - getattr(self._left_out, name)))
+        self.totals = totals
+
+    def finish(self) -> None:
+        """No further step will come."""
+        self.update()
+        if self._head:
+            self._end_warm_up(self.totals)
+            self.update()
+
+    def _end_warm_up(self, totals: Totals) -> None:
+        head, self._head, out = self._head, [], self._left_out
+        count = steps.warm_up(head[: steps.HEAD], totals.first_step_trained)
+        for step in head[:count]:
+            out.timed_batches += 1
+            out.timed_samples += step.samples
+            out.wait_s += step.wait_s
+            out.step_s += step.step_s
+            out.starts += step.starts_epoch
+            out.start_s += step.starts_epoch * step.wait_s
+        self._usual, one_off = steps.UsualStep(head[count:]), steps.one_off(head[count:])
+        for step in head[count:]:
+            self._add(step, self._usual.without_pause(step, step is one_off), step is one_off)
+
+    def _add(self, step: Step, plain: Step, is_one_off: bool = False) -> None:
+        """`plain` is the step without what else the script did in it."""
+        at_s, beyond_s = step.arrived - self._began, step.step_s - plain.step_s
+        self._left_out.step_s += beyond_s
+        self.pause_s += 0 if is_one_off else beyond_s
+        self.timeline.add(Stretch(at_s - step.wait_s, at_s + step.step_s, step.wait_s, step.step_s))
+        self.recent.append(plain)
+        if not step.starts_epoch:
+            self._waits[round(math.log(max(step.wait_s, _SHORTEST_S)) / _BIN)] += 1
+            self.longest_wait_s = max(self.longest_wait_s, step.wait_s)
+        elif len(self.epoch_starts_s) < _MOST_STARTS:
+            self.epoch_starts_s.append(step.wait_s)
 
     def wait_quantile_s(self, share: float) -> float | None:
         """Within epochs."""
@@ -109,6 +162,3 @@ class Collector:
                     path.unlink()
         for recording in self.recordings.values():
             recording.update()
-
-    def faults(self) -> list[str]:
-        return list(dict.fromkeys(channel.read(path) for path in sorted(self.folder.glob("*.fault"))))

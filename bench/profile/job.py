@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loaderbench.profile.collector import Recording
 from loaderbench.profile.fields import LoaderProfile
-from loaderbench.profile.recorder.channel import Facts
+from loaderbench.profile.recorder.channel import Facts, Settings
 
 NOTABLE = 0.05  # of the time
 
@@ -17,6 +17,16 @@ class Seen(NamedTuple):
     loader: LoaderProfile
     facts: Facts
     recording: Recording
+
+    @property
+    def workers(self) -> int:
+        return int((self.facts.settings or {}).get("num_workers", 0))
+
+
+def spelled(settings: Settings, facts: Facts) -> str:
+    """As the script would have to spell them."""
+    prefix = "dataloader_" if facts.made_by == "transformers" else ""
+    return ", ".join(f"{prefix}{name}={value}" for name, value in settings.items())
 
 
 def worst(ranks: Sequence[Seen]) -> Seen:
@@ -66,7 +76,7 @@ def lockstep_share(ranks: Sequence[Seen]) -> float:
 def _lockstep_factor(ranks: Sequence[Seen]) -> float:
     """By how much that exceeds the worst rank's waits, in the latest steps."""
     by_step = [
-        dict(zip(range(seen.recording.totals.timed_batches, 0, -1), reversed(seen.recording.recent), strict=False))
+        dict(zip(range(seen.recording.steps_read, 0, -1), reversed(seen.recording.recent), strict=False))
         for seen in {seen.facts.rank: seen for seen in ranks}.values()
     ]
     shared = set(by_step[0]).intersection(*by_step)

@@ -12,7 +12,8 @@ import psutil
 
 from loaderbench.cores import usable_cores, usable_memory
 from loaderbench.profile.collector import Collector, Series
-from loaderbench.trial.tree import cpu_seconds
+from loaderbench.trial.contention import CoreTimes
+from loaderbench.trial.tree import cpu_seconds, own_tree
 
 _SOONEST_S = 0.25
 _SHARE_AT_FIRST, _SHARE_LATER, _FIRST_S = 0.04, 0.004, 10  # of one core. Adding up a process's pages is slow
@@ -23,6 +24,8 @@ class Resources:
     cores: int
     memory_limit_mb: float
     cores_busy: float | None = None  # the median, while loaders ran
+    others_share: float | None = None  # of the cores that the job may run on: the median that other programs took
+    idle_share: float | None = None
     threads: int = 0  # these and the following are peaks
     shared_memory_mb: float | None = None  # of all on this machine
     shared_memory_limit_mb: float | None = None
@@ -60,6 +63,8 @@ class Monitor:
         self._due, self._batches = 0.0, 0
         self._cpu: tuple[set[int], float, float] | None = None  # of which processes, when, and how much
         self._busy: deque[float] = deque(maxlen=1000)
+        self._host: tuple[CoreTimes, float] | None = None  # and the CPU time of all our processes
+        self._shares: deque[tuple[float, float]] = deque(maxlen=1000)  # others', and idle
 
     def update(self) -> None:
         now, spent = time.monotonic(), time.thread_time()
@@ -92,7 +97,17 @@ class Monitor:
         if self._cpu and self._cpu[0] == ranks.keys() and batches > self._batches:
             self._busy.append(max(0.0, (cpu_s - self._cpu[2]) / (now - self._cpu[1])))
             found.cores_busy = min(found.cores, statistics.median(self._busy))
+        self._look_at_host(batches > self._batches)
         self._cpu, self._batches = (set(ranks), now, cpu_s), batches
+
+    def _look_at_host(self, has_loaded: bool) -> None:
+        cores, own_s = CoreTimes.now(), cpu_seconds(own_tree())
+        if self._host and has_loaded and (total := cores.total - self._host[0].total) > 0:
+            idle = (cores.idle - self._host[0].idle) / total
+            self._shares.append((max(0.0, 1 - idle - (own_s - self._host[1]) / total), idle))
+            others, idles = zip(*self._shares, strict=True)
+            self.resources.others_share, self.resources.idle_share = statistics.median(others), statistics.median(idles)
+        self._host = cores, own_s
 
     def _count_handles(self, processes: list[psutil.Process]) -> None:
         found, threads = self.resources, 0

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from loaderbench.cli.profile import main
+from loaderbench.profile import answer
 from profiling import Clock
 
 
@@ -25,12 +26,15 @@ def profiled(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("loaderbench.profile.page.write_page", lambda *_: None)
-    monkeypatch.setattr("loaderbench.profile.session._PATIENCE_S", 120)
+    monkeypatch.setattr("loaderbench.profile.shutdown._PATIENCE_S", 120)
+    said, text = [], answer.text
+    monkeypatch.setattr(answer, "text", lambda *arguments: said.append(text(*arguments)) or said[-1])
 
     def run(options, *command):
         status = main([*shlex.split(options), "--out", "out", "--", *map(str, command)])
         out, err = capfd.readouterr()
         found = json.loads((tmp_path / "out" / "profile.json").read_text())
-        return SimpleNamespace(status=status, out=out, err=err, answer=err.splitlines()[-5:], **found)
+        assert err.endswith(f"\n{said[-1]}\n")
+        return SimpleNamespace(status=status, out=out, err=err, answer=said[-1].splitlines(), **found)
 
     return run

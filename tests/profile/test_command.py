@@ -3,8 +3,10 @@
 import ast
 import json
 import os
+import re
 import signal
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
@@ -12,20 +14,9 @@ import pytest
 
 from commands import eventually, is_running, loaderbench, start
 from loaderbench.cli.profile import main
+from loaderbench.errors import UsageError
 from loaderbench.profile.session import result_folder
-
-LOOP = """
-import atexit, os, signal, sys, time, loaderbench
-def train(steps, each=lambda step: None):
-    for step in loaderbench.watch(range(steps), count=lambda batch: 8):
-        time.sleep(0.002)
-        each(step)
-"""
-
-
-def script(text, folder=Path()):
-    (folder / "train.py").write_text(LOOP + text)
-    return sys.executable, "train.py"
+from profiling import TORCH, script
 
 
 def test_output_arguments_and_exit_status_are_the_scripts(profiled):
@@ -35,7 +26,7 @@ def test_output_arguments_and_exit_status_are_the_scripts(profiled):
     assert done.out == "['--steps', '--', 'a b', '--hub-token', 'hf_abcdef']\n"
     assert done.err.splitlines() == ["warned", "", *done.answer]
     assert done.answer[1].startswith("train.py:4: ")
-    assert "hf_abcdef" not in done.command
+    assert done.command == f"{Path(sys.executable).name} train.py"
     assert [(loader["batches"], loader["samples"]) for loader in done.loaders] == [(10, 80)]
 
 
@@ -44,6 +35,83 @@ def test_the_answer_comes_after_a_crash(profiled, end, status):
     done = profiled("", *script(f"train(100, lambda step: step == 9 and {end})"))
     assert (done.status, done.loaders[0]["batches"]) == (status, 10)
     assert "over 10 batches" in done.answer[1]
+    assert done.answer[0].startswith(f"The script crashed with status {status}")
+
+
+def test_a_crash_before_the_first_batch_is_called_one(profiled):
+    assert profiled("", *script("1 / 0")).answer == ["The script crashed with status 1 before its first batch."]
+
+
+KEYS = ["--wandb", "k3y-0001", "--db=postgres://me:k3y-0002@db/runs", "+hf.auth=k3y-0003", '{"key": "k3y-0004"}']
+
+
+@pytest.mark.parametrize("launcher", [[], ["env", "LICENCE=k3y-0005"], ["sh", "-c", '"$@" k3y-0006', "sh"]])
+def test_no_argument_reaches_the_output_even_through_an_error_or_a_files_name(profiled, launcher):
+    text = """
+def each(step):
+    open(f"run,{sys.argv[4]}", "w").close()
+    if step == 5:
+        sys.modules["loaderbench.profile.recorder.meter"].Meter.ask = lambda *_: int(" ".join(sys.argv[1:]))
+train(99, each)
+"""
+    done = profiled("--steps 20", *launcher, *script(text), *KEYS)
+    assert "ValueError" in done.err
+    assert "k3y" not in done.err + Path("out/profile.json").read_text()
+    assert done.command.endswith(" train.py")
+
+
+def test_a_full_temporary_folder_is_named(profiled, monkeypatch):
+    text = """
+def full(*_, **__):
+    raise OSError(28, "No space left on device")
+pathlib.Path.write_bytes = full
+train(10)
+print("done")
+"""
+    done = profiled("", *script(text))
+    assert (done.out, len(done.answer)) == ("done\n", 1)
+    assert done.answer[0].startswith(f"{Path(tempfile.gettempdir()).resolve()} is full")
+    monkeypatch.setattr(Path, "write_bytes", lambda *_: Path("/dev/full").write_text("."))
+    with pytest.raises(UsageError, match=r"No space left on device.*set TMPDIR"):
+        main(["--", "true"])
+
+
+def test_steps_ends_a_script_in_which_nothing_can_be_counted(profiled, monkeypatch):
+    monkeypatch.setattr("loaderbench.profile.session._SILENCE_S", 1)
+    done = profiled("--steps 5", *script("threading.Event().wait()"))
+    assert (done.status, "without a batch or a backward pass" in done.err) == (0, True)
+
+
+def test_every_signal_that_the_job_handles_reaches_it_once(tmp_path):
+    names = ["SIGXCPU", "SIGALRM", "SIGPROF", "SIGVTALRM", "SIGPWR", "SIGRTMIN", "SIGABRT", "SIGWINCH", "SIGTSTP"]
+    numbers = [int(getattr(signal, name)) for name in names]
+    text = f"""
+for number in {numbers}:
+    signal.signal(number, lambda number, _: print(number, flush=True))
+train(10**6, lambda step: print("ready", flush=True) if step == 5 else os.path.exists("end") and sys.exit(3))
+"""
+    process = start(f"profile --out out -- {' '.join(script(text, tmp_path))}", tmp_path)
+    assert process.stdout.readline() == "ready\n"
+    for number in numbers:
+        os.kill(process.pid, number)
+        assert process.stdout.readline() == f"{number}\n"
+    (tmp_path / "end").touch()
+    assert (process.communicate(timeout=300)[0], process.returncode) == ("", 3)
+
+
+@pytest.mark.slow
+def test_the_race_tells_its_progress_and_ctrl_c_keeps_what_it_has_measured(tmp_path):
+    text = "for _ in DataLoader(range(99999), None, collate_fn=lambda index: time.sleep(0.1) or index):\n    step()"
+    process = start(f"profile --try --out out -- {' '.join(script(text, tmp_path, TORCH))}", tmp_path)
+    for line in process.stderr:
+        if (turn := re.search(r"turn (\d+), .*: about \d+ s left", line)) and int(turn[1]) > 5:
+            break
+    os.killpg(process.pid, signal.SIGINT)
+    err = process.communicate(timeout=300)[1]
+    race = json.loads((tmp_path / "out" / "profile.json").read_text())["race"]
+    assert (process.returncode, race["cut_short"], "Traceback" in err) == (130, "it was interrupted", False), err
+    assert max(each["gain"] for each in race["tried"]) > 1.2
+    assert not list((tmp_path / "tmp").iterdir())
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
@@ -56,7 +124,7 @@ def each(step):
         open("ready", "w").close()
     if got:
         time.sleep(1)
-        sys.exit(40 + len(got))
+        sys.exit(40 + len(got) * (sys.argv[1:] == ["--debug"]))
 train(100_000, each)
 """
     process = start(f"profile --out out -- {' '.join(script(text, tmp_path))} --debug", tmp_path)
@@ -64,7 +132,7 @@ train(100_000, each)
     send(process.pid, number)
     _, err = process.communicate(timeout=300)
     assert (process.returncode, len(err.strip().splitlines())) == (41, 5), err
-    assert json.loads((tmp_path / "out" / "profile.json").read_text())["command"].endswith("--debug")
+    assert json.loads((tmp_path / "out" / "profile.json").read_text())["command"].endswith("train.py")
     assert (tmp_path / "out" / "profile.html").exists()
     assert not list((tmp_path / "tmp").iterdir())
 
@@ -142,6 +210,7 @@ def test_a_fault_in_the_answer_keeps_the_exit_status(profiled, monkeypatch, capl
     [
         ("", "give the command that trains"),
         ("--steps 0 -- true", "give 1 or more"),
+        ("-- KEY=k3y-0001 python train.py", "'KEY=…' is not a program"),
         ("--loader train.py -- true", "such as train.py:42"),
         ("-- train.py", "try `-- python train.py`"),
         ("-- OMP_NUM_THREADS=1 python train.py", "set the variable before"),

@@ -15,7 +15,9 @@ from loaderbench.profile import answer
 from loaderbench.profile.findings import findings
 from loaderbench.profile.job import Seen
 from loaderbench.profile.recorder import channel
+from loaderbench.profile.recorder.hazards import RepeatCheck
 from loaderbench.profile.resources import Resources
+from loaderbench.profile.summary import summarise
 from profiling import Slow, codes, profile_of, recording, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -57,7 +59,7 @@ def test_set_epoch_never_called(clock, cure):
             train(loader, 0.1)
             with torch.no_grad():  # an evaluation on the same loader is no epoch
                 list(loader)
-        assert ("set_epoch" in codes(observer.profile())) == (cure is None)
+        assert ("set_epoch" in codes(summarise(observer))) == (cure is None)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -82,10 +84,58 @@ def test_a_first_epoch_without_waits_promises_no_more_than_it_shows(clock, batch
         (file,) = observer.folder.glob("*.loader")  # real workers would not keep to the clock
         facts = channel.read(file)
         channel.write(file, facts | {"settings": facts["settings"] | {"num_workers": 1, "prefetch_factor": 4}})
-        profile = observer.profile()
+        profile = summarise(observer)
     assert (profile.bottleneck, answer.lines(profile)[0]) == (bottleneck, verdict)
     figures = [finding.figure for finding in profile.findings if finding.code == "slow_start"]
     assert figures == ["The first epoch took 1.00 s to begin: 33% of its time."] * start_s
+
+
+def test_waiting_at_the_start_of_short_epochs():
+    loader = DataLoader(Slow(3, 0.1), num_workers=3, persistent_workers=True)
+    profile = profile_of(loader, 0.01, epochs=4)
+    assert "Workers do not prefetch across epochs" in answer.lines(profile)[3]
+
+
+def test_persistent_workers_are_not_advised_for_a_dataset_that_is_told_its_epoch():
+    class Curriculum(Slow):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    remedies = [
+        next(each.remedy for each in profile_of(loader, epochs=2).findings if each.code == "workers_restarted")
+        for loader in (DataLoader(kind(4), num_workers=1) for kind in (Slow, Curriculum))
+    ]
+    assert "changes the random stream" in remedies[0]
+    assert "would miss the dataset's `set_epoch`" in remedies[1]
+
+
+def test_repeats_are_seen_in_batches_on_a_gpu():
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    check = RepeatCheck(2, unsharded=False)
+    assert [check.add(torch.tensor([id // 2]).as_subclass(OnGpu)) for id in range(6)] == [None] * 5 + [True]
+
+
+@pytest.mark.parametrize(
+    ("others", "cpu_s", "queued_s", "bottleneck", "found", "said"),
+    [
+        (0.8, 0.015, 0.085, None, ["busy_host"], "Other programs took 80% of the cores"),
+        (0.5, 0.05, 0.05, "loader", ["busy_host"], "Other programs took 50% of the cores"),
+        (0.0, 0.015, 0.0, "loader", ["too_few_workers"], "Try num_workers=10"),
+    ],
+    ids=["healthy", "slow anyway", "storage"],
+)
+def test_waiting_for_a_core_is_not_waiting_for_storage(clock, others, cpu_s, queued_s, bottleneck, found, said):
+    with recording() as observer:
+        train(DataLoader(Slow(300, 0.04)), 0.0101)
+        (file,), (stages,) = observer.folder.glob("*.loader"), observer.folder.glob("*.stages")
+        facts = channel.read(file)
+        channel.write(file, facts | {"settings": facts["settings"] | {"num_workers": 2, "prefetch_factor": 2}})
+        channel.write(stages, channel.Stages(0, 1, cpu_s, queued_s, {channel.READING: 0.1}))
+        observer.monitor.resources = Resources(2, 1000, 0.4, others_share=others, idle_share=0.8 * (not others))
+        profile = summarise(observer)
+    assert (profile.bottleneck, codes(profile), said in answer.lines(profile)[3]) == (bottleneck, found, True)
 
 
 class Paths:
@@ -108,7 +158,7 @@ def test_memory_that_grows_as_workers_touch_a_list(monkeypatch, container):
     with recording() as observer:
         for _ in DataLoader(dataset, num_workers=1, prefetch_factor=1):
             observer.update()
-        profile = observer.profile()
+        profile = summarise(observer)
     figures = [finding.figure for finding in profile.findings if finding.code == "memory_growth"]
     assert ["Paths.paths holds 500,000" in figure for figure in figures] == [True] * (container is list)
     assert len(profile.loaders[0].workers[0].memory_mb) >= 10
@@ -124,7 +174,7 @@ def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
             observer.update()
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        profile = observer.profile()
+        profile = summarise(observer)
     assert codes(profile)[:2] == ["shared_memory", "open_files"]
     assert profile.resources.open_files > 2 * len(kept)
     assert profile.findings[0].figure == "/dev/shm held 60 of its 64 MB."
@@ -147,7 +197,7 @@ def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
 def test_workers_and_threads_against_eight_cores(clock, workers, threads, busy, figures, code, remedy):
     with recording() as observer:
         train(DataLoader(Slow(3, 1e-9)), 0.01)
-        profile = replace(observer.profile(), resources=Resources(8, 1000, cores_busy=busy))
+        profile = replace(summarise(observer), resources=Resources(8, 1000, cores_busy=busy))
         (recorded,) = observer.collector.recordings.values()
         settings = recorded.facts.settings | {"num_workers": workers}
         facts = replace(recorded.facts, settings=settings, torch_threads=threads)

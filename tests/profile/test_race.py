@@ -4,21 +4,22 @@ import random
 from dataclasses import asdict
 
 import pytest
-import torch
 from pytest import approx  # noqa: PT013
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from loaderbench.profile import answer
-from loaderbench.profile.race import MeasuredStep, Race, RaceError, Setting
-from loaderbench.profile.recorder.replay import HostStep, Racer, StepModel, Turn
+from loaderbench.profile.race import Limits, MeasuredStep, Race, RaceError, Setting
+from loaderbench.profile.recorder.channel import HostStep
+from loaderbench.profile.recorder.replay import Racer, StepModel, Turn
+from loaderbench.profile.summary import summarise
 from profiling import Slow, recording, train
 
 STEP_S = 0.01
 NO_WORKERS, TWO = Setting(0, None, False, False), Setting(2, 2, False, False)
 
 
-def race(batch_s, present, noise=0.01, seed=0, can_pin=False):
+def race(batch_s, present, noise=0.01, seed=0, **limits):
     draw = random.Random(seed)
 
     def turn(setting):
@@ -26,14 +27,14 @@ def race(batch_s, present, noise=0.01, seed=0, can_pin=False):
             return Turn(error=seconds)
         return Turn(max(seconds, STEP_S) * draw.lognormvariate(0, noise), STEP_S, knows_epoch=True)
 
-    return Race(turn, present, MeasuredStep(StepModel(STEP_S, 0), 0), 8, can_pin).run()
+    return Race(turn, present, MeasuredStep(StepModel(STEP_S, 0), 0), Limits(8, **limits)).run()
 
 
 def answer_to(outcome, load_s):
     with recording() as observer:
         train(DataLoader(Slow(30, load_s)), STEP_S)
         observer.outcome = outcome
-        return answer.lines(observer.profile())
+        return answer.lines(summarise(observer))
 
 
 @pytest.mark.parametrize(
@@ -99,19 +100,41 @@ def test_the_stand_in_for_a_gpu_step_overlaps_the_loading(clock, load_s, batch_s
     assert (turn.batch_s, turn.step_s) == approx((batch_s, 0.02), rel=0.01)
 
 
-class Unsplit(IterableDataset):
-    def __iter__(self):
-        return iter(torch.randperm(100))
+def test_a_race_that_is_cut_short_keeps_its_turns_and_the_rounds_that_it_finished(clock):
+    def outcome_after(turns):
+        left = iter(range(turns))
+
+        def batch_s(setting):
+            if next(left, None) is None:
+                raise ChildProcessError("it was interrupted")
+            return 0.04 / setting.num_workers if setting.num_workers else 0.05
+
+        return race(batch_s, NO_WORKERS, noise=0.001)
+
+    assert answer_to(outcome_after(5), 0.04)[3].startswith(
+        "The race did not finish: it was interrupted. num_workers=2, persistent_workers=True led, at 2.5"
+    )
+    late = outcome_after(16)
+    assert (late.cut_short, late.winners[0][0]) == ("it was interrupted", {"num_workers": 4})
+    with pytest.raises(RaceError, match="it was interrupted"):
+        outcome_after(1)
 
 
-class SplitInName(IterableDataset):
-    def __iter__(self):
-        torch.utils.data.get_worker_info()
-        return iter(range(100))
+def test_persistent_workers_come_with_their_price_and_not_where_they_would_freeze_the_epoch(clock):
+    def batch_s(setting):
+        return STEP_S + 0.005 * (not setting.persistent_workers)
+
+    outcome = race(batch_s, TWO)
+    assert "persistent_workers changes the random stream" in answer_to(outcome, 0.005)[3]
+    assert not race(batch_s, TWO, can_persist=False).winners
 
 
-@pytest.mark.parametrize(("dataset", "error"), [(Unsplit(), "would read all"), (SplitInName(), "the same data")])
-def test_workers_that_would_repeat_the_data_never_win(dataset, error):
-    racer = Racer(DataLoader(dataset, 4), None, None)
-    assert not racer.turn(asdict(NO_WORKERS), 0.01, asdict(StepModel(0.001, 0))).error
-    assert error in racer.turn(asdict(TWO), 0.01).error
+def test_on_a_busy_host_no_worker_is_tried_that_could_only_take_a_core_from_others():
+    outcome = race(lambda setting: 0.2 / (setting.num_workers or 0.9), NO_WORKERS, most_workers=2)
+    assert max(setting.num_workers for setting in outcome.tried) == 2
+
+
+def test_a_ceiling_that_the_first_steps_do_not_show_is_explained(clock):
+    lines = answer_to(race(lambda _: 5 * STEP_S, NO_WORKERS, noise=0), 0.25 * STEP_S)
+    assert lines[0].endswith("20% of the time in its first steps, and loading costs 80% of a whole epoch.")
+    assert lines[3].endswith("up to 5.00×.")

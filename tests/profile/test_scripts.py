@@ -1,16 +1,19 @@
 """Unmodified training scripts, in processes of their own."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from libraries import missing
 from loaderbench.profile.race import Outcome, Race
 from loaderbench.results.statistics import Interval
+from profiling import TORCH, contents, script
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -34,13 +37,13 @@ def short_race(monkeypatch):
         gain = Interval(before.batch_s / after.batch_s)
         return Outcome(gain, [(more.changes_from(race._present), gain)], step_s=race._step.model.seconds)
 
-    monkeypatch.setattr("loaderbench.profile.session._TURN_S", 0.1)
+    monkeypatch.setattr("loaderbench.profile.shutdown._TURN_S", 0.1)
     monkeypatch.setattr(Race, "run", run)
 
 
-def training_line(script):
-    lines = (SCRIPTS / script).read_text().splitlines()
-    return f"{SCRIPTS / script}:{next(n for n, line in enumerate(lines, start=1) if line.endswith('# training'))}"
+def training_line(name):
+    lines = (SCRIPTS / name).read_text().splitlines()
+    return f"{SCRIPTS / name}:{next(n for n, line in enumerate(lines, start=1) if line.endswith('# training'))}"
 
 
 @pytest.mark.slow
@@ -73,12 +76,94 @@ def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch):
     assert not Path("model.pt").exists()
 
 
+@pytest.mark.slow
+def test_ranks_without_a_launchers_variables_are_counted_and_race_though_one_is_held(profiled, short_race, monkeypatch):
+    """As under Slurm or MPI. Rank 1 is left waiting for rank 0's gradients, with its log unflushed."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("model.pt").write_text("trained for a week")
+    text = """
+import torch.distributed as dist
+dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+dist.get_world_size = lambda: 16
+log = open(f"{sys.argv[1]}.log", "w")
+for number, _ in enumerate(DataLoader(range(999), None, collate_fn=lambda index: time.sleep(0.02) or index)):
+    step()
+    dist.all_reduce(weight.grad)
+    print(number, file=log)
+    if number == 11 and sys.argv[1] == "0":
+        torch.save(weight, "model.pt")
+"""
+    python = " ".join(script(text, start=TORCH))
+    for options in ("--try", "--steps 10"):
+        store = Path(options).resolve().with_suffix(".store").as_posix().replace(" ", "")
+        done = profiled(options, "sh", "-c", f"{python} 0 {store} & {python} 1 {store}; wait")
+        assert (done.status, done.problems, bool(done.advice)) == (0, [], options == "--try"), done.err
+        assert {len(Path(f"{rank}.log").read_text().split()) for rank in "01"} == {12 if done.advice else 10}
+    assert Path("model.pt").read_text() == "trained for a week"
+
+
+@pytest.mark.slow
+def test_a_dataset_that_caches_what_it_reads_through_one_handle(profiled):
+    text = """
+np.repeat(np.arange(999, dtype="int32"), 4096).tofile("records")
+records = open("records", "rb")
+def load(index):
+    records.seek(index * 16384)
+    time.sleep(0.01)
+    np.save(f"{index}.npy", np.frombuffer(records.read(4), "int32"))
+    return index
+for _ in DataLoader(range(999), None, shuffle=True, collate_fn=load):
+    step()
+"""
+    done = profiled("--try", *script(text, start=TORCH))
+    assert [int(np.load(path)[0]) == int(path.stem) for path in Path().glob("*.npy")] == [True] * 30
+    assert (done.advice, [finding["code"] for finding in done.findings][:1]) == ([], ["shared_file"])
+    assert re.match(r"Nothing was raced: the dataset writes \d+.npy", done.answer[3])
+    assert "num_workers" not in done.err
+
+
+@pytest.mark.slow
+def test_a_file_that_is_opened_on_first_use_is_raced_as_each_worker_would_open_it(profiled, short_race):
+    text = """
+import functools
+np.repeat(np.arange(999, dtype="int32"), 4096).tofile("records")
+records = functools.cache(lambda: open("records", "rb"))
+def load(index):
+    records().seek(index * 16384)
+    time.sleep(0.01)
+    return torch.tensor(list(records().read(4)))
+for _ in DataLoader(range(999), None, shuffle=True, collate_fn=load):
+    step()
+"""
+    done = profiled("--try", *script(text, start=TORCH))
+    assert (done.problems, done.advice[0]["change"]) == ([], "num_workers=4"), done.err
+
+
+@pytest.mark.slow
+def test_a_compiled_step_with_its_backward_pass_is_as_it_was(profiled):
+    text = """
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+@torch.compile(backend="aot_eager")
+def train(batch):
+    (loss := model(batch).square().mean()).backward()
+    return loss
+print([train(batch).item() for batch in DataLoader(torch.rand(40, 4), 4)])
+print(dict(torch._dynamo.utils.counters["frames"]), torch._dynamo.utils.counters["graph_break"].total())
+"""
+    alone = subprocess.run(script(text, start=TORCH), capture_output=True, text=True, check=True)
+    done = profiled("", *script(text, start=TORCH))
+    assert (done.out, done.problems) == (alone.stdout, [])
+    assert done.err.startswith(f"{alone.stderr}\n{done.answer[0]}")
+
+
 def test_try_comes_before_the_first_checkpoint_and_names_the_line(profiled, short_race):
+    Path("model").write_text("trained for a week")
     done = profiled("--try", sys.executable, SCRIPTS / "slow_storage.py")
     assert (done.status, done.bottleneck, done.loaders[0]["batches"]) == (0, "loader", 20)
     assert done.race["step_ms"] >= 10
     assert f"At {SCRIPTS}/slow_storage.py:13, set num_workers=4: training runs " in done.answer[3]
-    assert not Path("model").exists()
+    assert Path("model").read_text() == "trained for a week"
 
 
 def test_lightning(profiled, frameworks):
@@ -92,10 +177,13 @@ def test_lightning(profiled, frameworks):
 
 
 def test_transformers_trainer(profiled, frameworks, short_race):
+    Path("checkpoints/checkpoint-8").mkdir(parents=True)
+    Path("checkpoints/checkpoint-8/model.safetensors").write_text("trained for a week")
+    before = contents("checkpoints")
     done = profiled("--try", frameworks, SCRIPTS / "with_trainer.py")
     assert (done.status, done.problems) == (0, []), done.err
     (loader,) = done.loaders
     assert (loader["created_at"], loader["batches"], loader["samples"]) == (training_line("with_trainer.py"), 16, 32)
     assert loader["load_ms"] >= 40
     assert done.answer[3].startswith("In TrainingArguments, set dataloader_num_workers=4: ")
-    assert not list(Path("checkpoints").rglob("*"))
+    assert contents("checkpoints") == before

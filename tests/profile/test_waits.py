@@ -1,10 +1,17 @@
 """The recorder's figures, against loops whose waits are known."""
 
+import random
+import sys
 import time
 import tracemalloc
+from collections import deque
 from dataclasses import replace
-from types import SimpleNamespace
+from itertools import islice
+from statistics import fmean
+from types import ModuleType, SimpleNamespace
 
+import cloudpickle
+import dill
 import pytest
 import torch
 from pytest import approx  # noqa: PT013
@@ -16,8 +23,9 @@ from torchvision.transforms import v2
 
 from loaderbench import watch
 from loaderbench.profile import answer
+from loaderbench.profile.observer import observing
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.session import observing
+from loaderbench.profile.summary import summarise
 from profiling import Slow, codes, profile_of, recording, train
 from simulated_device import LateDevice
 
@@ -51,7 +59,7 @@ def test_known_waits_with_two_workers(share, monkeypatch):
             arrived.append(time.monotonic())
             time.sleep((1 - share) * 0.03)
             asked.append(time.monotonic())
-        (found,) = observer.profile().loaders
+        (found,) = summarise(observer).loaders
     least, most = (waited / (asked[-1] - asked[0]) for waited in (sum(inside[1:]), sum(arrived[1:]) - sum(asked[:-1])))
     assert least - 0.02 < found.wait_share < most + 0.02
 
@@ -72,32 +80,162 @@ def test_a_hundredth_of_the_waits_is_given_only_of_a_hundred(clock, batches, tai
     assert tail in answer.lines(profile_of(DataLoader(dataset), 0.1))[1]
 
 
-@pytest.mark.parametrize(("load_s", "share"), [(0.015, 0), (0.05, 0.6)])
-def test_on_a_gpu_only_its_idle_time_is_a_wait(clock, monkeypatch, load_s, share):
+@pytest.fixture
+def gpu(clock, monkeypatch):
+    """The second of two simulated GPUs. `gpu.stream` is the current stream, and only `gpu.busy` has any work."""
     device = LateDevice(clock, lead_s=0.1)
+    device.stream = device.busy = "default"
 
     def event(enable_timing):
         made = device.Event(enable_timing)
         record = made.record
-        made.record, made.query = lambda stream: record(), lambda: made.at <= clock.now
+        made.record = lambda stream: record() if stream == (1, device.busy) else setattr(made, "at", clock.now)
+        made.query = lambda: made.at <= clock.now
         return made
 
     cuda = {"Event": event, "is_initialized": device.is_initialized, "synchronize": device.synchronize}
     cuda |= {
         "device_count": lambda: 2,
         "memory_allocated": [0, 100].__getitem__,
-        "current_stream": [None, 1].__getitem__,
+        "current_stream": lambda index: (getattr(index, "index", index), device.stream),
+        "is_current_stream_capturing": lambda: False,
     }
     for name, stand_in in cuda.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
+    return device
+
+
+def backward_on(device):
+    torch.autograd._engine_run_backward([SimpleNamespace(device=torch.device(device))])
+
+
+@pytest.fixture
+def no_engine(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", lambda _: None)
+
+
+@pytest.mark.parametrize(("load_s", "share"), [(0.015, 0), (0.05, 0.6)])
+def test_on_a_gpu_only_its_idle_time_is_a_wait(gpu, load_s, share):
     with recording() as observer:
         for _ in DataLoader(Slow(100, load_s)):
-            device.launch(0.02)
-        profile = observer.profile()
+            gpu.launch(0.02)
+        profile = summarise(observer)
     assert (profile.loaders[0].wait_share, profile.loaders[0].step_ms) == approx((share, 20), abs=0.001)
     assert ("the GPU waits" in answer.lines(profile)[0]) == bool(share)
     assert "no_pinning" in codes(profile)
-    assert device.waits == 0
+    assert gpu.waits == 0
+
+
+def test_events_go_on_the_stream_and_the_gpu_of_the_backward_pass(gpu, no_engine, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", [900, 100].__getitem__)  # a teacher's weights
+    gpu.busy = "side"
+    with recording() as observer:
+        for _ in DataLoader(Slow(100, 0.015)):
+            gpu.stream = "side"
+            gpu.launch(0.02)
+            backward_on("cuda:1")
+            gpu.stream = "default"
+        (loader,) = summarise(observer).loaders
+    assert (loader.wait_share, loader.step_ms) == approx((0, 20), abs=0.001)
+
+
+def test_accelerates_copy_to_the_gpu_is_a_part_of_the_step(gpu, monkeypatch):
+    def send_to_device(batch, device, non_blocking):
+        gpu.launch(0.005)
+        gpu.synchronize()
+        return batch
+
+    accelerate = ModuleType("data_loader")
+    accelerate.send_to_device = send_to_device
+    monkeypatch.setitem(sys.modules, "accelerate.data_loader", accelerate)
+    with recording() as observer:
+        for _ in watch((accelerate.send_to_device(each, 1, non_blocking=False) for each in range(99)), lambda _: 1):
+            gpu.launch(0.02)
+        profile = summarise(observer)
+    assert (profile.loaders[0].wait_share, profile.loaders[0].step_ms) == approx((0, 25), abs=0.001)
+    assert codes(profile) == ["blocking_copy"]
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu"])
+def test_on_another_accelerator_the_times_are_said_to_be_the_hosts(clock, no_engine, device):
+    with recording() as observer:
+        for _ in DataLoader(Slow(9, 0.01)):
+            backward_on(device)
+            time.sleep(0.01)
+        verdict = answer.lines(summarise(observer))[0]
+    assert f"the host waits for data 50% of the time (the {device} device is not timed" in verdict
+
+
+def ahead(loader, count):
+    waiting = deque()
+    for batch in loader:
+        waiting.append(batch)
+        if len(waiting) > count:
+            yield waiting.popleft()
+
+
+def in_bursts(loader, count):
+    batches = iter(loader)
+    while burst := list(islice(batches, count)):
+        yield from burst
+
+
+@pytest.mark.parametrize("batches", [30, 300])
+@pytest.mark.parametrize(
+    ("loop", "slow_steps"),
+    [
+        (lambda loader: ahead(loader, 1), {0: 30}),
+        (lambda loader: ahead(loader, 3), {0: 0.07}),
+        (lambda loader: in_bursts(loader, 2), {0: 30}),
+        (iter, {0: 30, 1: 9, 2: 9}),
+        (iter, {0: 30, 15: 5}),
+    ],
+    ids=["one ahead", "three ahead", "bursts", "recompiles", "the optimiser's first step"],
+)
+def test_the_warm_up_is_left_out(clock, batches, loop, slow_steps):
+    with recording() as observer:
+        for number, batch in enumerate(loop(DataLoader(Slow(batches, 0.02)))):
+            train([batch], slow_steps.get(number, 0.02))
+            observer.collector.update()
+        profile = summarise(observer)
+    (loader,) = profile.loaders
+    assert (loader.step_ms, profile.wait_share, loader.pause_share) == approx((20, 0.5, 0))
+
+
+def validate(seconds):
+    with torch.no_grad():
+        for _ in DataLoader(Slow(2)):
+            time.sleep(seconds / 2)
+
+
+def save(seconds):
+    torch.save({}, "model.pt")
+    time.sleep(seconds)
+
+
+@pytest.mark.parametrize(
+    ("other", "seconds", "is_apart"),
+    [
+        (validate, 0.05, True),
+        (save, 0.05, True),
+        (lambda s: time.sleep(s), 0.6, True),
+        (lambda s: train([0], s), 0.05, False),
+    ],
+    ids=["validation", "save", "unknown and long", "a heavier step"],
+)
+def test_validation_and_saving_within_an_epoch_are_not_the_step(clock, monkeypatch, tmp_path, other, seconds, is_apart):
+    monkeypatch.chdir(tmp_path)
+    with recording() as observer:
+        for number, batch in enumerate(DataLoader(Slow(101, 0.08))):
+            train([batch], 0.01)
+            if number % 10 == 9:
+                other(seconds)
+        profile = summarise(observer)
+        (stand_in,) = (each.recent for each in observer.collector.recordings.values() if each.totals.batches > 100)
+    loader, round_s = profile.worst, 0.9 + seconds
+    assert (loader.wait_share, loader.pause_share) == approx((0.8 / round_s, is_apart * seconds / round_s))
+    assert loader.step_ms == approx(1000 * fmean(step.step_s for step in stand_in)) == approx(10 if is_apart else 15)
+    assert ("validation and saving take" in answer.lines(profile)[1]) == is_apart
 
 
 class Blur:
@@ -124,6 +262,43 @@ def test_each_transform_is_timed_by_name(clock, library):
     assert shares == approx({"Blur": 0.6, "read and decode": 0.2, "crop": 0.1, "collate": 0.1})
     assert (next(iter(shares)), loader.load_ms) == ("Blur", approx(200))
     assert compose.transforms[1].transforms is inner
+
+
+class Compose:
+    """It changes its own list as it runs."""
+
+    def __init__(self):
+        self.transforms = [lambda x: x + 1, lambda x: x * 2, lambda x: x * x]
+
+    def __call__(self, sample):
+        random.shuffle(self.transforms)
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+def test_a_compose_that_changes_its_list_gives_the_same_samples():
+    def samples():
+        random.seed(0)
+        return [batch.tolist() for batch, _ in DataLoader(Slow(16, transform=Compose()), 4)]
+
+    alone = samples()
+    with recording():
+        assert samples() == alone
+
+
+@pytest.mark.parametrize("library", [cloudpickle, dill])
+def test_a_subclass_that_is_pickled_by_value_takes_nothing_of_the_recorder_along(monkeypatch, library):
+    with recording():
+        space = vars(sys.modules["__main__"])
+        monkeypatch.setitem(space, "DataLoader", DataLoader)
+        monkeypatch.setitem(space, "Doubling", None)
+        exec("class Doubling(DataLoader):\n def __iter__(self): return (2 * b for b in super().__iter__())", space)
+        loader = space["Doubling"](range(3), None)
+        assert list(loader) == [0, 2, 4]
+        pickled = library.dumps(loader)
+    assert b"loaderbench" not in pickled
+    assert list(library.loads(pickled)) == [0, 2, 4]
 
 
 def test_a_planted_transform_is_named_from_inside_the_workers():
@@ -155,7 +330,7 @@ def of_nodes(dataset):
 def test_other_kinds_of_loader_are_seen_once_and_named_by_their_line(clock, make):
     with recording() as observer:
         train(make(Slow(40, 0.01)), 0.06)
-        (loader,) = observer.profile().loaders
+        (loader,) = summarise(observer).loaders
     assert (loader.batches, loader.samples, loader.wait_share) == (10, 40, approx(0.4))
     assert loader.created_at.endswith(f"test_waits.py:{make.__code__.co_firstlineno + 2 * (make is of_nodes)}")
 
@@ -166,7 +341,7 @@ def test_an_iterator_is_watched_in_a_loop_that_calls_next(clock):
         for number in range(20):
             assert next(batches) == [number] * 4
             time.sleep(0.07)
-        (loader,) = observer.profile().loaders
+        (loader,) = summarise(observer).loaders
     assert (loader.epochs, loader.samples, loader.wait_share) == (1, 80, approx(0.3))
     assert not hasattr(watch([]), "__next__")
 
@@ -190,14 +365,14 @@ def test_a_loader_that_is_made_anew_for_each_epoch_stays_one(clock):
     with recording() as observer:
         for _ in range(20):
             train(DataLoader(Slow(5, 0.01)), 0.01)
-        (loader,) = observer.profile().loaders
+        (loader,) = summarise(observer).loaders
     assert (loader.epochs, loader.batches) == (20, 100)
 
 
 def test_of_two_loaders_in_the_same_steps_the_slow_one_is_blamed(clock):
     with recording() as observer:
         train(zip(DataLoader(Slow(51)), DataLoader(Slow(50, 0.03), batch_size=1), strict=False), 0.07)
-        profile = observer.profile()
+        profile = summarise(observer)
     assert (profile.bottleneck, profile.worst.batches, profile.worst.wait_share) == ("loader", 50, approx(0.3))
 
 
@@ -209,7 +384,7 @@ def test_a_slow_validation_counts_for_the_job_and_a_pass_before_training_does_no
             train(training, 0.05)
             with torch.no_grad():
                 list(validation)
-        profile = observer.profile()
+        profile = summarise(observer)
     assert (profile.worst.batches, profile.worst.wait_share, profile.bottleneck) == (400, 0, "loader")
     assert profile.wait_share == approx(0.5, abs=0.005)
     assert "takes 50% of the whole run" in answer.lines(profile)[3]
@@ -226,7 +401,7 @@ def test_ranks_that_are_late_in_turns_cost_more_than_any_one_waits(clock, monkey
             for _, index in DataLoader(Slow(101, lambda index, rank=rank: 0.012 * (index % 4 == rank))):
                 time.sleep(0.1 - 0.012 * (int(index) % 4 == rank))
             recorder.stop()
-        profile = observer.profile()
+        profile = summarise(observer)
     assert [loader.wait_share for loader in profile.training] == approx([0.03] * 4)
     assert (profile.bottleneck, profile.wait_share, profile.slowest_rank) == ("loader", approx(0.12, abs=0.002), None)
     assert "late_ranks" in codes(profile)
@@ -246,7 +421,7 @@ def test_a_long_run_takes_no_more_room_than_a_short_one(clock):
         with recording() as observer:
             short, long = room_after(2), room_after(12)
             tracemalloc.stop()
-            (found,) = observer.profile().loaders
+            (found,) = summarise(observer).loaders
     finally:
         tracemalloc.stop()
     assert long - short < 50_000  # a number for each step would take twice that
@@ -258,5 +433,5 @@ def test_a_fault_of_the_recorder_takes_nothing_from_the_loop(monkeypatch, broken
     monkeypatch.setattr(f"loaderbench.profile.recorder.hooks.{broken}", lambda *_: 1 / 0)
     with recording() as observer:
         assert [int(index) for _, index in DataLoader(Slow(5))] == [0, 1, 2, 3, 4]
-        (problem,) = observer.profile().problems
+        (problem,) = summarise(observer).problems
     assert "ZeroDivisionError" in problem

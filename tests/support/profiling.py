@@ -1,12 +1,15 @@
 """Training loops whose waits are known, and the recorder around them."""
 
+import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
+from loaderbench.profile.observer import observing
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.session import observing
+from loaderbench.profile.summary import summarise
 
 
 class Clock:
@@ -53,10 +56,37 @@ def train(loader, step_s=0.0, epochs=1):
 def profile_of(loader, step_s=0.0, epochs=1):
     with recording() as observer:
         train(loader, step_s, epochs)
-        profile = observer.profile()
+        profile = summarise(observer)
     assert not profile.problems
     return profile
 
 
 def codes(profile):
     return [finding.code for finding in profile.findings]
+
+
+# The start of a script that does without torch, and so starts at once.
+LOOP = """
+import atexit, os, pathlib, shutil, signal, subprocess, sys, threading, time, loaderbench
+def train(steps, each=lambda step: None):
+    for step in loaderbench.watch(range(steps), count=lambda batch: 8):
+        time.sleep(0.002)
+        each(step)
+"""
+TORCH = """
+import os, pathlib, random, sys, threading, time, numpy as np, torch
+from torch.utils.data import DataLoader
+weight = torch.ones(1, requires_grad=True)
+def step(seconds=0.005):
+    weight.sum().backward()
+    time.sleep(seconds)
+"""
+
+
+def script(text, folder=Path(), start=LOOP):
+    (folder / "train.py").write_text(start + text)
+    return sys.executable, "train.py"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -2,7 +2,11 @@
 
 import sys
 import time
-from typing import Any, Protocol
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from loaderbench.profile.recorder.channel import HostStep
 
 
 class Clock(Protocol):
@@ -25,27 +29,18 @@ class HostClock:
 
 
 class DeviceClock:
-    """Events in the script's own stream, which are read only once the device has passed them.
+    """Events in the step's stream, which are read only once the device has passed them.
 
     Nothing is queued between the two marks of a wait, so a device that still has work passes both at once. The time
     between them is therefore its idle time, and not the host's wait.
     """
 
-    def __init__(self, cuda: Any, device: int) -> None:
-        self._cuda, self.device = cuda, device
-
-    @classmethod
-    def of_script(cls) -> "DeviceClock | None":
-        """On the GPU that holds most of its tensors. An event on any other would take memory there for a context."""
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if not (cuda and cuda.is_initialized()):
-            return None
-        held = [cuda.memory_allocated(device) for device in range(cuda.device_count())]
-        return cls(cuda, held.index(max(held))) if any(held) else None
+    def __init__(self, stream: Any) -> None:
+        self._cuda, self.stream = sys.modules["torch"].cuda, stream
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self.device))
+        event.record(self.stream)
         return event
 
     def has_passed(self, mark: Any) -> bool:
@@ -53,3 +48,53 @@ class DeviceClock:
 
     def between(self, earlier: Any, later: Any) -> float:
         return max(0.0, float(earlier.elapsed_time(later)) / 1000)
+
+
+class Training:
+    """The backward passes and replays of CUDA graphs in this process: how many there were, and where they ran."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self.untimed_device: str | None = None
+        self._stream: Any = None
+
+    def add(self, device: Any) -> None:
+        """`device` is the loss's, or None for a CUDA graph, which runs on the current one."""
+        self.passes += 1
+        if self.passes > 8 and self.passes.bit_count() > 1:  # asking for the stream is slow, and it seldom changes
+            return
+        if device is None or device.type == "cuda":
+            self._stream = sys.modules["torch"].cuda.current_stream(device)
+        elif device.type not in ("cpu", "meta"):
+            self.untimed_device = device.type
+
+    def stream(self) -> Any:
+        """The step's. Without a backward pass on a GPU, the current one of the GPU that holds most tensors.
+
+        An event on any other GPU would take memory there for a context.
+        """
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        if self._stream is not None or not (cuda and cuda.is_initialized()):
+            return self._stream
+        held = [cuda.memory_allocated(device) for device in range(cuda.device_count())]
+        return cuda.current_stream(held.index(max(held))) if any(held) else None
+
+
+class Usage(NamedTuple):
+    """This thread's clocks on the host."""
+
+    wall_s: float
+    thread_s: float
+    queued_s: float  # it was ready to run, and waited for a core
+    process_s: float
+
+    @classmethod
+    def now(cls) -> "Usage":
+        queued_s = 0.0
+        with suppress(OSError):  # not Linux
+            queued_s = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+        return cls(time.monotonic(), time.thread_time(), queued_s, time.process_time())
+
+    def since(self, earlier: "Usage") -> HostStep:
+        wall, thread, queued, process = (now - then for now, then in zip(self, earlier, strict=True))
+        return HostStep(wall, min(wall, thread + queued), max(0.0, process - thread))

@@ -1,4 +1,4 @@
-"""The recorder: it wraps loaders' methods, and keeps every fault of its own from the script."""
+"""The recorder: it wraps loaders' methods, backward passes and writers, and keeps its own faults from the script."""
 
 import atexit
 import itertools
@@ -7,16 +7,18 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from loaderbench.profile.recorder import channel, inspection
-from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Facts, Options
-from loaderbench.profile.recorder.ending import SAVERS, Ending
+from loaderbench.profile.recorder import acts, channel, inspection, sandbox
+from loaderbench.profile.recorder.acts import Act
+from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Facts, Flag, Options
+from loaderbench.profile.recorder.clocks import Training
+from loaderbench.profile.recorder.ending import Ending
 from loaderbench.profile.recorder.inspection import Origin
 from loaderbench.profile.recorder.meter import Epoch, Meter
 from loaderbench.profile.recorder.patching import Function, ImportWatcher, Patches
@@ -36,13 +38,14 @@ _FETCHERS = (
     "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
     "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch",
 )
-_UNRECORDED = "-"
+_BACKWARD, _REPLAY = "torch.autograd:_engine_run_backward", "torch.cuda.graphs:CUDAGraph.replay"
+_COPY = "accelerate.data_loader:send_to_device"
 _MOST_PER_LINE = 8  # further loaders of one line share a meter
 
 
 def start_from_environment() -> None:
     folder = Path(os.environ[FOLDER_VARIABLE])
-    Recorder(folder, Options(**channel.read(folder / "options.json"))).start()
+    Recorder(folder, Options(**channel.read(folder / "options.json"))).start(for_good=True)
 
 
 class _Notes(Generic[T]):
@@ -68,14 +71,18 @@ class _Notes(Generic[T]):
 
 class _Inside(threading.local):
     key: str | None = None  # of the loader whose code this thread is running
+    meter: Meter | None = None  # from which this thread is waiting for a batch
+    act: bool = False  # it is in the recorder, which opens files too
 
 
 class Recorder:
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options, self._is_on = folder, options, False
-        self._patches, self._inside = Patches(), _Inside()
+        self._control, self._patches, self._inside = Control(folder), Patches(), _Inside()
         self._origins: _Notes[Origin] = _Notes()  # by loader
+        self._places: set[str] = set()  # at which loaders were made
         self._inherited: list[object] = []
+        self._for_good = False
         self._forget()
 
     def _forget(self) -> None:
@@ -83,38 +90,64 @@ class Recorder:
         self._meter_of: _Notes[Meter] = _Notes()  # by loader
         self._epochs: _Notes[Epoch] = _Notes()  # by iterator
         self._samplers: dict[str, StageSampler] = {}
-        self._ending = Ending(self._folder, self._options, self._pause) if self._options.steps else None
+        self._training, self._ending = Training(), None
+        if self._options.steps and not self._is_racing():
+            self._ending = Ending(
+                self._folder,
+                self._options,
+                self._control,
+                self._training,
+                lambda: [epoch for _, epoch in self._epochs.items()],
+                lambda name: any(channel.is_at(place, name) for place in list(self._places)),
+            )
 
-    def start(self) -> None:
-        self._is_on, self._imports = True, ImportWatcher()
+    def start(self, for_good: bool = False) -> None:
+        """`for_good` is for a process of a profiled command, whose files are guarded until its very end."""
+        self._is_on, self._for_good, self._imports = True, for_good, ImportWatcher()
         for target in LOADERS:
             self._when_there(target, lambda module, name: self._watch_family(getattr(module, name)))
-        for target in _FETCHERS:
-            self._when_there(target, partial(self._patches.wrap, around=self._fetch))
-        for target in SAVERS if self._options.race else ():
-            self._when_there(target, partial(self._patches.wrap, around=self._save))
-        if self._options.race:
-            sys.addaudithook(self._audit)
+        wrappers: dict[str, Function] = {_BACKWARD: self._backward, _REPLAY: self._replay, _COPY: self._copy}
+        wrappers |= dict.fromkeys(_FETCHERS, self._fetch)
+        wrappers |= {target: partial(self._write, read) for target, read in acts.CALLS.items()}
+        for target, around in wrappers.items():
+            self._when_there(target, partial(self._patches.wrap, around=around))
+        # Or torch.compile would trace these wrappers, and compile them as if they were the script's.
+        self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
+        acts.listen()
+        acts.listeners.append(self._act)
         os.register_at_fork(after_in_child=self._after_fork)
-        atexit.register(self.stop)
+        atexit.register(self._read_steps)
+        self._attend()
 
     def stop(self) -> None:
-        for meter in itertools.chain(*self._meters.values()):
-            self._safely(meter.read_steps)
+        self._read_steps()
         self._is_on = False
         self._imports.close()
+        acts.listeners.remove(self._act)
         with suppress(AttributeError):  # a library has taken a patch away already
             self._patches.undo()
         self._forget()
-        atexit.unregister(self.stop)
+        atexit.unregister(self._read_steps)
 
-    def _pause(self) -> None:
-        """For the race, whose loaders and workers are not the script's."""
-        self._inside.key = _UNRECORDED
+    def _attend(self) -> None:
+        if self._is_racing():
+            sandbox.discard_appends()
+        elif self._ending and self._for_good:
+            self._ending.stopper.start()
+
+    def _read_steps(self) -> None:
+        for meter in itertools.chain(*self._meters.values()):
+            self._safely(meter.read_steps)
+
+    def _is_racing(self) -> bool:
+        return self._control.is_set(Flag.RACING)
 
     def _after_fork(self) -> None:
-        self._inherited += [self._meters, self._epochs, self._ending]  # a child must not free its parent's CUDA events
+        # A child must not free its parent's CUDA events.
+        self._inherited += [self._meters, self._epochs, self._ending, self._training]
+        self._inside.meter = None
         self._forget()
+        self._attend()
 
     def _safely(self, action: Callable[..., T], *args: Any) -> T | None:
         if not self._is_on:
@@ -122,10 +155,15 @@ class Recorder:
         try:
             return action(*args)
         except Exception as error:
-            self._is_on = False
-            with suppress(Exception):
-                channel.write(self._folder / f"{os.getpid()}.fault", f"{type(error).__name__}: {error}")
+            self._give_up(error)
             return None
+
+    def _give_up(self, error: Exception) -> None:
+        """A job that is only watched goes on. One that was to be stopped is stopped now, while its files are safe."""
+        self._control.report(error)
+        if self._ending and self._for_good:
+            self._ending.stopper.park()
+        self._is_on = False
 
     # Putting the wrappers in place
 
@@ -134,7 +172,7 @@ class Recorder:
         *owners, attribute = path.split(".")
 
         def imported(module: ModuleType) -> None:
-            with suppress(AttributeError):  # another version of the library
+            with suppress(AttributeError, TypeError):  # another version of the library
                 patch(reduce(getattr, owners, module), attribute)
 
         self._imports.when_imported(name, partial(self._safely, imported))
@@ -165,6 +203,8 @@ class Recorder:
         self._safely(self._note_origin, loader)
 
     def _iter(self, original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_racing():  # its loaders and workers are not the script's
+            return original(loader, *args, **kwargs)
         outer = self._inside.key or self._worker_key()
         meter = None if outer else self._safely(self._meter, loader)
         began = meter and self._safely(meter.clock.mark)
@@ -177,7 +217,7 @@ class Recorder:
         finally:
             self._inside.key, config[self._folder] = before
         if self._ending and hasattr(iterator, "_shutdown_workers"):
-            self._safely(self._ending.iterators.add, iterator)
+            self._safely(self._ending.stopper.iterators.add, iterator)
         watched = meter and self._safely(self._open, meter, loader, iterator, began)
         return iterator if watched is None else watched
 
@@ -187,25 +227,29 @@ class Recorder:
             return original(iterator)
         meter, ending = epoch.meter, self._ending
         self._safely(meter.ask, epoch)
-        self._inside.key = meter.key
+        if ending:
+            self._safely(ending.before_batch, epoch)
+        self._inside.key, self._inside.meter = meter.key, meter
         try:
-            if ending:
-                self._safely(ending.before_batch, epoch)
             batch = original(iterator)
             self._safely(meter.arrive, epoch, batch)
-            if ending:
-                self._safely(ending.after_batch, epoch)
-            return batch
         except StopIteration:
+            self._inside.key = None
             self._safely(meter.exhaust, epoch)
+            self._interrupt_steps(meter)
             if ending:
                 self._safely(ending.after_epoch, epoch)
             raise
         finally:
-            self._inside.key = None
+            self._inside.key = self._inside.meter = None
+        if not meter.facts.grad_enabled:
+            self._interrupt_steps(meter)
+        if ending:
+            self._safely(ending.after_batch, epoch)
+        return batch
 
     def _fetch(self, original: Function, fetcher: Any, /, *args: Any) -> Any:
-        key = self._inside.key or self._worker_key()
+        key = None if self._is_racing() else self._inside.key or self._worker_key()
         stopwatch = self._safely(self._begin_batch, key, fetcher) if key and not Stopwatch.is_running else None
         if not stopwatch:
             return original(fetcher, *args)
@@ -216,16 +260,72 @@ class Recorder:
         self._safely(lambda: self._samplers[key or ""].add(stopwatch))
         return batch
 
-    def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if self._ending and not self._inside.key:
-            self._safely(self._ending.before_saving, original, [*args, *kwargs.values()])
+    def _backward(self, original: Function, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._inside.key or self._is_racing()):
+            self._safely(self._note_backward, outputs)
+        return original(outputs, *args, **kwargs)
+
+    def _replay(self, original: Function, graph: Any, /) -> Any:
+        self._safely(self._note_pass, None)
+        return original(graph)
+
+    def _copy(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        meter = self._inside.meter
+        began = meter and self._safely(meter.clock.mark)
+        batch = original(*args, **kwargs)
+        if meter:
+            self._safely(meter.copied, began, not kwargs.get("non_blocking"))
+        return batch
+
+    def _write(self, read: Callable[..., Act | None], original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._act(read, (args, kwargs))
         return original(*args, **kwargs)
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._ending and not self._inside.key:
-            self._safely(self._ending.before_opening, arguments[0], arguments[2])
+    def _act(self, read: Callable[..., Act | None], arguments: Sequence[Any]) -> None:
+        """Before the script, or the race, does anything to a file."""
+        inside, ending, thread = self._inside, self._ending, threading.get_ident()
+        in_race = self._is_racing() and not (ending and thread in ending.stopper.script_threads)
+        if not in_race and (inside.act or not self._is_on or (ending and thread in ending.stopper.own_threads)):
+            return
+        try:
+            act = read(*arguments)
+        except (OSError, TypeError, ValueError):  # no path, for which the script gets the usual error
+            return
+        if act is None or act.path.startswith(str(self._folder)) or "\0" in act.path + act.target:
+            return
+        if in_race:
+            sandbox.refuse(act)
+            return
+        if act.verb in acts.SAVES and "__pycache__" not in act.path:
+            self._interrupt_steps()
+        if ending:
+            inside.act = True
+            try:
+                self._safely(ending.before_act, act, bool(inside.key or self._worker_key()))
+            finally:
+                inside.act = False
 
     # What they do
+
+    def _note_backward(self, outputs: Any) -> None:
+        loss = outputs[0] if outputs else None
+        is_traced = type(loss).__name__ in ("FakeTensor", "FunctionalTensor")  # by torch.compile
+        # Activation checkpointing runs further passes within one.
+        if hasattr(loss, "device") and not is_traced and sys.modules["torch"]._C._current_graph_task_id() < 0:
+            self._note_pass(loss.device)  # type: ignore[union-attr]
+
+    def _note_pass(self, device: Any) -> None:
+        cuda = sys.modules["torch"].cuda
+        if cuda.is_initialized() and cuda.is_current_stream_capturing():  # it is only recorded, for a CUDA graph
+            return
+        self._training.add(device)
+        if self._ending:
+            self._ending.before_backward()
+
+    def _interrupt_steps(self, other_than: Meter | None = None) -> None:
+        for meter in itertools.chain(*list(self._meters.values())):
+            if meter is not other_than:
+                meter.interrupt()
 
     def _note_origin(self, loader: Any) -> None:
         origin, dataset = inspection.origin(), inspection.dataset_of(loader)
@@ -235,6 +335,7 @@ class Recorder:
                 if other is not loader and any(inspection.dataset_of(other) is each for each in datasets):
                     origin = earlier
         self._origins.set(loader, origin)
+        self._places.add(origin.created_at)
 
     def _meter(self, loader: Any) -> Meter:
         """A loader that is made anew for each epoch, with the same settings, keeps its meter."""
@@ -251,7 +352,8 @@ class Recorder:
                 each.facts.created_at == origin.created_at for each in itertools.chain(*self._meters.values())
             )
             facts = Facts(origin.created_at, ordinal, type(inner).__name__, os.getpid(), made_by=origin.made_by)
-            alike += (free := [Meter(self._folder, f"{os.getpid()}-{time.time_ns()}", facts)])
+            key = f"{os.getpid()}-{time.time_ns()}"
+            alike += (free := [Meter(self._folder, key, facts, self._training, times_host=bool(self._ending))])
         self._meter_of.set(loader, free[0])
         return free[0]
 
@@ -271,8 +373,6 @@ class Recorder:
         return _process_config().get(self._folder)
 
     def _begin_batch(self, key: str, fetcher: Any) -> Stopwatch | None:
-        if key == _UNRECORDED:
-            return None
         if key not in self._samplers:
             worker = sys.modules["torch"].utils.data.get_worker_info()
             self._samplers[key] = StageSampler(self._folder / f"{key}.{worker.id if worker else 'main'}.stages")

@@ -5,11 +5,8 @@ import sys
 import sysconfig
 import threading
 import traceback
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder.channel import Facts, Settings
@@ -17,7 +14,6 @@ from loaderbench.timing import shapes
 
 RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _STANDARD_LIBRARY, _OURS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
-_ROUNDS, _HASHED_VALUES, _HASHED_FIELDS = 3, 1024, 16
 
 
 class Origin(NamedTuple):
@@ -34,13 +30,25 @@ def origin() -> Origin:
         is_base_class = frame.f_code.co_name == "__init__" and hasattr(type(frame.f_locals.get("self")), "__iter__")
         if file.startswith(_OURS) or (is_base_class and not own and _is_loader(frame.f_locals["self"])):
             continue
-        if not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, "<frozen"))):
+        if is_users(file):
             own.append(f"{file.removeprefix(os.getcwd() + os.sep)}:{line}")  # noqa: PTH109
         elif not own and frame.f_code.co_name != "wrapper":  # as Lightning puts around every constructor
             libraries.append((str(frame.f_globals.get("__name__")).partition(".")[0], f"{file}:{line}"))
     if not own:  # an installed program
         return Origin(libraries[0][1] if libraries else "?", None, ())
     return Origin(own[0], libraries[-1][0] if libraries else None, tuple(own))
+
+
+def is_users(file: str) -> bool:
+    """Whether this code is the script's own, and not installed."""
+    return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen")))
+
+
+def is_called_by_library() -> bool:
+    """Whether an installed package, and not the script, has called into the standard library here."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = (file for file in files if is_users(file) or ("-packages" in file and not file.startswith(_OURS)))
+    return not is_users(next(callers, ""))
 
 
 def _is_loader(value: object) -> bool:
@@ -73,7 +81,7 @@ def describe(loader: Any, facts: Facts) -> None:
     torch, inner = sys.modules.get("torch"), unwrapped(loader)
     facts.rank = int(_distributed().get_rank() if _distributed() else os.environ.get("RANK", 0))
     facts.in_background = threading.current_thread() is not threading.main_thread()
-    facts.grad_enabled = _is_grad_enabled()
+    facts.grad_enabled = is_grad_enabled()
     facts.torch_threads = torch.get_num_threads() if torch else 1
     facts.settings = settings_of(loader)
     if torch and facts.settings:
@@ -84,16 +92,12 @@ def describe(loader: Any, facts: Facts) -> None:
             facts.epoch_batches = length(inner.batch_sampler)
 
 
-def ranks_on_host() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or (_distributed().get_world_size() if _distributed() else 1))
-
-
 def _distributed() -> Any:
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def _is_grad_enabled() -> bool:
+def is_grad_enabled() -> bool:
     return bool(sys.modules["torch"].is_grad_enabled()) if "torch" in sys.modules else True
 
 
@@ -108,7 +112,7 @@ def sampler_order(loader: Any) -> object:
     inner = unwrapped(loader)
     batcher = getattr(inner, "batch_sampler", None)
     sampler: Any = getattr(inner if batcher is None else batcher, "sampler", None)
-    if getattr(sampler, "shuffle", None) is not True or not _is_grad_enabled():
+    if getattr(sampler, "shuffle", None) is not True or not is_grad_enabled():
         return None
     return repr((sampler.epoch, getattr(sampler, "seed", None))) if hasattr(sampler, "epoch") else None
 
@@ -120,48 +124,21 @@ def length(sized: Any) -> int | None:
         return None
 
 
-def _lists(dataset: Any, depth: int = 3) -> Iterator[tuple[str, int]]:
-    """The dataset's containers of Python objects, also through Subset, ConcatDataset and their like."""
-    for name, value in list(getattr(dataset, "__dict__", {}).items()):
-        if isinstance(value, list | tuple | dict):
-            yield f"{type(dataset).__name__}.{name}", len(value)
-        if depth and name in ("dataset", "datasets"):
-            for inner in value[:8] if isinstance(value, list) else [value]:
-                yield from _lists(inner, depth - 1)
+def nested_datasets(dataset: Any, depth: int = 3) -> Iterator[Any]:
+    """The dataset, and those within a Subset, a ConcatDataset and their like."""
+    yield dataset
+    for name in ("dataset", "datasets") if depth else ():
+        value = getattr(dataset, "__dict__", {}).get(name, [])
+        for inner in value[:8] if isinstance(value, list) else [value]:
+            yield from nested_datasets(inner, depth - 1)
 
 
-class RepeatCheck:
-    """Whether every worker of an iterable dataset delivers the same data. They deliver in turns."""
-
-    def __init__(self, loader: Any) -> None:
-        self._workers, self._may_shard = loader.num_workers, may_shard(loader)
-        self._seen: list[list[int]] = []
-
-    def add(self, batch: Any) -> bool | None:
-        """The verdict, once there are enough batches for one."""
-        self._seen.append([_checksum(field) for field in list(shapes.leaves(batch))[:_HASHED_FIELDS]])
-        if len(self._seen) < _ROUNDS * self._workers:
-            return None
-        varying = [field for field in zip(*self._seen, strict=False) if len(set(field)) > 1]
-        alike = [all(value == field[n - n % self._workers] for n, value in enumerate(field)) for field in varying]
-        # Augmented pictures differ anyway, and their labels tell. But sorted labels are alike in true shards as well.
-        return any(alike) and (all(alike) or not self._may_shard)
+def attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Such as `Photos.paths` with its value, of the nested datasets too."""
+    for each in nested_datasets(dataset):
+        for name, value in list(getattr(each, "__dict__", {}).items()):
+            yield f"{type(each).__name__}.{name}", value
 
 
-def may_shard(loader: Any) -> bool:
-    """Whether the code of an iterable dataset, or of one that it wraps, speaks of workers at all."""
-    datasets = [loader.dataset, *getattr(loader.dataset, "__dict__", {}).values()]
-    classes = [cls for each in datasets if hasattr(type(each), "__iter__") for cls in type(each).__mro__]
-    functions = [*datasets, *(member for cls in classes for member in vars(cls).values())]
-    names = {name for each in functions if type(each) is FunctionType for name in each.__code__.co_names}
-    return loader.worker_init_fn is not None or any("worker" in name or "shard" in name for name in names)
-
-
-def _checksum(field: Any) -> int:
-    if hasattr(field, "reshape") and hasattr(field, "tolist"):
-        if getattr(field, "is_cuda", False):
-            return 0  # reading it would wait for the device
-        with suppress(RuntimeError):  # sparse or nested
-            flat = field.reshape(-1)
-            return zlib.crc32(repr(flat[:: len(flat) // _HASHED_VALUES + 1].tolist()).encode())
-    return zlib.crc32(repr(field).encode(errors="replace")) if isinstance(field, list | tuple | str | int) else 0
+def _lists(dataset: Any) -> Iterator[tuple[str, int]]:
+    return ((name, len(value)) for name, value in attributes(dataset) if isinstance(value, list | tuple | dict))

@@ -1,10 +1,11 @@
 """Changing other libraries' classes without importing them, and changing them back."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -33,7 +34,7 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        self.set(owner, name, wrapper)
+        self.set(owner, name, _Method(wrapper, original) if isinstance(owner, type) else wrapper)
 
     def undo(self) -> None:
         while self._originals:
@@ -42,6 +43,22 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+class _Method:
+    """A wrapper in a class. dill and cloudpickle copy a script's own classes, and must get the original instead."""
+
+    def __init__(self, wrapper: Function, original: Function) -> None:
+        self._wrapper, self.__wrapped__ = wrapper, original
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self._wrapper if instance is None else MethodType(self._wrapper, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)
 
 
 class ImportWatcher:

@@ -1,47 +1,30 @@
 """A turn of the race: a short epoch of the script's dataset with other settings, under a stand-in for its step."""
 
+import gc
 import hashlib
 import itertools
 import math
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from loaderbench.profile.recorder import descriptors, sandbox
 from loaderbench.profile.recorder.channel import Facts, Settings
-from loaderbench.profile.recorder.inspection import RepeatCheck, may_shard, settings_of
+from loaderbench.profile.recorder.equivalence import DifferentSamples, Equivalence
+from loaderbench.profile.recorder.hazards import SharedHandles
+from loaderbench.profile.recorder.inspection import settings_of
+from loaderbench.profile.recorder.meter import Meter
 from loaderbench.timing import shapes
 
 _FEWEST_BATCHES, _FEWEST_ROUNDS = 8, 4  # a round is a batch from each worker
 _PATIENCE_S = 120  # for a batch: a dataset that was never meant for workers may hang in them
 _BLOCK = bytes(16384)
-
-
-class HostStep(NamedTuple):
-    wall_s: float
-    busy_s: float  # the main thread ran, or waited for a core
-    others_s: float  # CPU time of the other threads
-
-
-class Usage(NamedTuple):
-    wall_s: float
-    thread_s: float
-    queued_s: float
-    process_s: float
-
-    @classmethod
-    def now(cls) -> "Usage":
-        queued_s = 0.0
-        with suppress(OSError):  # not Linux
-            queued_s = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-        return cls(time.monotonic(), time.thread_time(), queued_s, time.process_time())
-
-    def since(self, earlier: "Usage") -> HostStep:
-        wall, thread, queued, process = (now - then for now, then in zip(self, earlier, strict=True))
-        return HostStep(wall, min(wall, thread + queued), max(0.0, process - thread))
 
 
 @dataclass(frozen=True)
@@ -65,15 +48,18 @@ class Turn:
     step_s: float = math.nan  # the step alone, without a loader beside it
     knows_epoch: bool = False  # otherwise `batch_s` is the steady pace
     error: str | None = None
+    is_wrong: bool = False  # the error is that these settings deliver other samples
 
 
-def obstacle(loader: Any, facts: Facts) -> str | None:
+def _obstacle(loader: Any, facts: Facts) -> str | None:
     if facts.in_background:
         return "a background thread reads the loader, so the step's time is not known"
     if facts.repeats:
         return "its workers repeat one another's data, so more of them would only seem faster"
     if settings_of(loader) is None:
         return f"{facts.kind} is not a DataLoader"
+    if facts.shared_file and loader.num_workers > 1:
+        return "its workers share a position in a file, so its own samples cannot be relied on"
     owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
     if owner.__module__.partition(".")[0] not in ("torch", "torchdata"):
         return f"{facts.kind} has an `__iter__` of its own, which other settings may not reach"
@@ -88,6 +74,10 @@ class EmulatedStep:
 
     def __init__(self, model: StepModel, device: int | None) -> None:
         self.model, self._device = model, device
+        if device is not None:  # the script's stream may be waiting for good for a rank that was held
+            cuda = sys.modules["torch"].cuda
+            cuda.set_device(device)
+            cuda.set_stream(cuda.Stream(device))
         self._work = _matrix_product() if model.is_parallel else lambda: hashlib.sha256(_BLOCK)
         self._units_per_batch: float | None = None
         self._usual_copy_s = 0.0
@@ -97,7 +87,7 @@ class EmulatedStep:
     def calibrate(self) -> None:
         """From all the steps so far."""
         self._usual_copy_s = self._copy_s / self._batches
-        if self._device is None:  # a GPU's step lasts no longer for a host that has company
+        if self._device is None:  # a GPU's step takes no longer when workers share the host's cores
             self._units_per_batch = self._units / self._batches
 
     def __call__(self, batch: Any, count: int = 1) -> None:
@@ -171,30 +161,60 @@ class _Indices:
 
 
 class Racer:
-    def __init__(self, loader: Any, epoch_batches: int | None, device: int | None) -> None:
-        self._loader, self._epoch_batches, self._device = loader, epoch_batches, device
+    """Runs turns on one process's training loader.
+
+    Args:
+        loader: The script's.
+        epoch_batches: The length of its epoch, if that is known.
+        device: The GPU that its batches go to.
+        handles: The files that were open before it first ran.
+    """
+
+    key: str | None = None  # of its recording
+    obstacle: str | None = None  # why it cannot be raced
+
+    def __init__(
+        self, loader: Any, epoch_batches: int | None, device: int | None, handles: SharedHandles | None = None
+    ) -> None:
+        self._loader, self._epoch_batches, self._device, self._handles = loader, epoch_batches, device, handles
         self._fresh = self._all_indices()
         self._step: EmulatedStep | None = None
+        self._equivalence: Equivalence | None = None
 
-    def turn(self, settings: Settings, seconds: float, step: dict[str, Any] | None = None) -> Turn:
-        """The first turn brings the `step`, and has the script's present settings."""
+    @classmethod
+    def of(cls, meter: Meter, loader: Any, epoch_batches: int | None) -> "Racer":
+        stream = getattr(meter.clock, "stream", None)
+        racer = cls(loader, epoch_batches, None if stream is None else stream.device_index, meter.handles)
+        racer.key, racer.obstacle = meter.key, _obstacle(loader, meter.facts)
+        return racer
+
+    def turn(
+        self, settings: Settings, seconds: float, step: dict[str, Any] | None = None, folder: str | None = None
+    ) -> Turn:
+        """The first turn brings the `step` and the scratch `folder`, and has the script's present settings."""
         try:
+            if folder:
+                sandbox.seal(Path(folder))
+                os.register_at_fork(after_in_child=partial(_prepare_worker, self._handles))
             if step:
                 self._step = EmulatedStep(StepModel(**step), self._device)
+                self._equivalence = Equivalence(self._loader, self._clone, self._fresh, self._handles)
             assert self._step
+            assert self._equivalence
+            self._equivalence.check(settings["num_workers"])
             batch_s = self._epoch(settings, seconds, self._step)
             if step:
                 self._step.calibrate()
             return Turn(batch_s, self._step.alone(seconds / 2) if step else math.nan, bool(self._epoch_batches))
         except Exception as error:
-            return Turn(error=str(error).strip().rpartition("\n")[2] or type(error).__name__)
+            # A worker's error comes with its traceback.
+            text = str(error).strip().rpartition("\n")[2].rpartition(f"{sandbox.RaceWouldWrite.__name__}: ")[2]
+            return Turn(error=text or type(error).__name__, is_wrong=isinstance(error, DifferentSamples))
 
     def _epoch(self, settings: Settings, seconds: float, step: EmulatedStep) -> float:
-        loader, indices = self._clone(settings)
+        indices = _Indices(self._fresh)
+        loader = self._clone(indices, **settings)
         is_iterable = isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
-        check = RepeatCheck(loader) if is_iterable and loader.num_workers > 1 else None
-        if check and self._loader.num_workers < 2 and not may_shard(loader):
-            raise ValueError("the dataset does not split its data by get_worker_info(), so each worker would read all")
         # Workers deliver in rounds and the step takes bursts, so the pace is read between like moments.
         period, burst = math.lcm(max(1, loader.num_workers), step.model.burst), step.model.burst
         most = math.inf if is_iterable else self._epoch_batches or math.inf
@@ -210,10 +230,6 @@ class Racer:
         began = time.monotonic()
         for batch in loader:
             arrivals.append(time.monotonic())
-            if check and (repeats := check.add(batch)) is not None:
-                if repeats:
-                    raise ValueError("every worker would deliver the same data")
-                check = None
             if len(arrivals) % burst == 0:
                 step(batch, burst)
         total_s, count = time.monotonic() - began + len(arrivals) % burst * step.model.seconds, len(arrivals)
@@ -226,16 +242,25 @@ class Racer:
             return pace_s
         return (total_s + (self._epoch_batches - count) * pace_s) / self._epoch_batches
 
-    def _clone(self, settings: Settings) -> tuple[Any, _Indices]:
+    def _clone(self, indices: Iterable[Any], **changes: Any) -> Any:
         """A plain DataLoader with all else as the script has it. Its constructor would refuse some of that."""
-        clone, indices = object.__new__(sys.modules["torch"].utils.data.DataLoader), _Indices(self._fresh)
+        clone = object.__new__(sys.modules["torch"].utils.data.DataLoader)
         sampler = "sampler" if self._loader.batch_sampler is None else "batch_sampler"
-        timeout = _PATIENCE_S if settings["num_workers"] else 0
-        vars(clone).update(vars(self._loader), **settings, **{sampler: indices}, _iterator=None, timeout=timeout)
-        return clone, indices
+        timeout = _PATIENCE_S if changes["num_workers"] else 0
+        vars(clone).update(vars(self._loader), **changes, **{sampler: indices}, _iterator=None, timeout=timeout)
+        return clone
 
     def _all_indices(self) -> Iterator[Any]:
         while True:
             indices = iter(self._loader._index_sampler)
             yield next(indices)  # an empty sampler ends here
             yield from indices
+
+
+def _prepare_worker(handles: SharedHandles | None) -> None:
+    """Undoes what a forked worker inherits only because the script's process has loaded batches itself."""
+    gc.freeze()  # collecting a pinned batch of an earlier turn would abort it
+    for file in descriptors.open_files() if handles else ():
+        if handles and file.access == os.O_RDONLY and file not in handles.files:  # the dataset opened it on first use
+            with suppress(OSError):
+                file.reopen(file.path, os.O_RDONLY)

@@ -1,5 +1,6 @@
 """Where a batch's time goes while it is made: in each transform of a `Compose`, in collating, or in the rest."""
 
+import dis
 import os
 import sys
 import threading
@@ -8,17 +9,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import COLLATING, READING, Stages
+from loaderbench.profile.recorder.clocks import Usage
 from loaderbench.profile.recorder.patching import Patches
 
 _ALL_AT_FIRST, _THEN_SHARE, _MOST_A_SECOND = 8, 1 / 8, 2  # batches that are sampled
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples keep step with no period of the data's, and are not random
+_GOLDEN = (5**0.5 - 1) / 2  # a low-discrepancy sequence, so that sampling cannot lock onto a period in the data
 _MOST_STAGES = 100
 
 
@@ -44,6 +47,7 @@ class StageSampler:
         weight, self._sampled, stages = self._fetched - self._sampled, self._fetched, self._stages
         stages.batches += weight
         stages.cpu_s += weight * stopwatch.cpu_s
+        stages.queued_s += weight * stopwatch.queued_s
         for name, spent in stopwatch.seconds.items():
             name = name if name in stages.seconds or len(stages.seconds) < _MOST_STAGES else "other transforms"
             stages.seconds[name] = stages.seconds.get(name, 0.0) + weight * spent
@@ -66,12 +70,13 @@ class Stopwatch:
         for cls in composes:
             with suppress(TypeError):  # a compiled class
                 self._patches.set(cls, "transforms", self._timed_attribute(cls))
-        self.cpu_s = -time.thread_time()
+        self._began, self.cpu_s, self.queued_s = Usage.now(), 0.0, 0.0
         self._stage, self._since, Stopwatch.is_running = READING, time.monotonic(), True
 
     def stop(self) -> None:
         self.switch(READING)
-        self.cpu_s += time.thread_time()
+        now = Usage.now()
+        self.cpu_s, self.queued_s = now.thread_s - self._began.thread_s, now.queued_s - self._began.queued_s
         self._fetcher.collate_fn = self._collate
         self._patches.undo()
         Stopwatch.is_running = False
@@ -94,25 +99,31 @@ class Stopwatch:
             if "transforms" not in vars(compose):
                 raise AttributeError("transforms")  # a Module then looks among its children
             transforms = vars(compose)["transforms"]
-            # Any other code gets the real list, which it might change.
-            is_running = sys._getframe(1).f_code in calls and threading.get_ident() == self._thread
-            return _TimedList(transforms, self) if is_running and type(transforms) in (list, tuple) else transforms
+            # Only a bare `for … in self.transforms` is timed. Any other use gets the real list, which it may change.
+            caller = sys._getframe(1)
+            is_loop = caller.f_code in calls and caller.f_lasti in _loop_offsets(caller.f_code)
+            return self._timed(transforms) if is_loop and threading.get_ident() == self._thread else transforms
 
         return property(get, lambda compose, transforms: vars(compose).update(transforms=transforms))
 
-
-class _TimedList(list[Any]):
-    def __init__(self, transforms: Any, stopwatch: Stopwatch) -> None:
-        super().__init__(transforms)
-        self._stopwatch = stopwatch
-
-    def __iter__(self) -> Iterator[Any]:
-        for transform in super().__iter__():
-            outer = self._stopwatch.switch(_name(transform))
+    def _timed(self, transforms: Any) -> Iterator[Any]:
+        for transform in transforms:
+            outer = self.switch(_name(transform))
             try:
                 yield transform
             finally:
-                self._stopwatch.switch(outer)
+                self.switch(outer)
+
+
+@cache
+def _loop_offsets(code: CodeType) -> frozenset[int]:
+    """Where this code loads `transforms` only to iterate over it."""
+    loops = [
+        range(load.offset, following.offset)
+        for load, following in pairwise(dis.get_instructions(code))
+        if (load.opname, load.argval, following.opname) == ("LOAD_ATTR", "transforms", "GET_ITER")
+    ]
+    return frozenset().union(*loops)
 
 
 def _name(transform: Any) -> str:

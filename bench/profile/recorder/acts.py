@@ -1,0 +1,148 @@
+"""What the script is about to do to a file, from Python's audit events and the common writers that open files in C."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from loaderbench.profile.recorder import inspection
+from loaderbench.profile.recorder.descriptors import path_of
+
+
+class Act(NamedTuple):
+    """`verb` completes "The script was about to …". `path` is as the script spelled it."""
+
+    verb: str
+    path: str
+    target: str = ""  # of a move
+
+
+OVERWRITE, EDIT, APPEND, CREATE = "overwrite", "write into", "append to", "create"
+DELETE, MOVE, UPLOAD, RUN, SHARE = "delete", "move", "change", "run", "share"
+SAVES = (OVERWRITE, EDIT, CREATE, UPLOAD)
+
+
+class Writer(NamedTuple):
+    """Where a function takes its path. With `has_mode`, the next argument says whether it writes."""
+
+    position: int
+    keyword: str = ""
+    has_mode: bool = False
+
+    def act(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Act | None:
+        path, mode = [*args[self.position : self.position + 2], None, None][:2]
+        path, mode = kwargs.get(self.keyword, path), kwargs.get("mode", mode) if self.has_mode else "w"
+        if not isinstance(path, str | os.PathLike) or not isinstance(mode, str) or mode in ("r", "rb"):
+            return None  # a file object was seen as it was opened
+        name = os.fsdecode(path)
+        return Act(UPLOAD if "://" in name else OVERWRITE if mode.startswith("w") else EDIT, name)
+
+
+WRITERS = {
+    "torch:_C.PyTorchFileWriter.__init__": Writer(1),  # torch.save, torch.export.save and torch.package
+    "torch:_C.ScriptModule.save": Writer(1, "filename"),
+    "torch:_C.ScriptModule._save_for_mobile": Writer(1, "filename"),
+    "torch:_C.ScriptFunction.save": Writer(1, "filename"),
+    "torch:_C._save_jit_module": Writer(1),
+    "torchvision.io.image:write_file": Writer(0, "filename"),
+    "torchaudio:save": Writer(0, "uri"),
+    "safetensors:serialize_file": Writer(1, "filename"),
+    "tokenizers:Tokenizer.save": Writer(1, "path"),
+    "h5py:File.__init__": Writer(1, "name", has_mode=True),
+    "tables.file:File.__init__": Writer(1, "filename", has_mode=True),
+    "soundfile:SoundFile.__init__": Writer(1, "file", has_mode=True),
+    "cv2:imwrite": Writer(0, "filename"),
+    "pyarrow.parquet:ParquetWriter.__init__": Writer(1, "where"),
+    "pyarrow.feather:write_feather": Writer(1, "dest"),
+    "pyarrow.csv:write_csv": Writer(1, "output_file"),
+    "pyarrow.ipc:RecordBatchFileWriter.__init__": Writer(1, "sink"),
+    "polars:DataFrame.write_csv": Writer(1, "file"),
+    "polars:DataFrame.write_parquet": Writer(1, "file"),
+    "faiss:write_index": Writer(1),
+    "xgboost:Booster.save_model": Writer(1, "fname"),
+    "lightgbm:Booster.save_model": Writer(1, "filename"),
+}
+_S3_CHANGES = ("PutObject", "CopyObject", "CreateMultipartUpload", "DeleteObject", "DeleteObjects")
+_HARMLESS_PROGRAMS = ("nvidia-smi", "python")  # a Python has the recorder too
+
+
+def _of_s3(args: Sequence[Any], _: Mapping[str, Any]) -> Act | None:
+    if len(args) < 3 or args[1] not in _S3_CHANGES:
+        return None
+    return Act(UPLOAD, f"s3://{args[2].get('Bucket')}/{args[2].get('Key', '')}")
+
+
+def _of_fsspec(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Act | None:
+    act = Writer(2, "path", has_mode=True).act(args, kwargs)
+    return Act(UPLOAD, act.path) if act and act.verb == OVERWRITE else None
+
+
+def _of_segment(args: Sequence[Any], _: Mapping[str, Any]) -> Act | None:
+    return Act(SHARE, f"/dev/shm/{args[0].lstrip('/')}") if args[1:] and args[1] & os.O_EXCL else None
+
+
+# The functions to wrap, and the act that their arguments stand for.
+CALLS: dict[str, Callable[[Sequence[Any], Mapping[str, Any]], Act | None]] = {
+    **{target: writer.act for target, writer in WRITERS.items()},
+    "botocore.client:BaseClient._make_api_call": _of_s3,
+    "aiobotocore.client:AioBaseClient._make_api_call": _of_s3,
+    "fsspec.spec:AbstractBufferedFile.__init__": _of_fsspec,
+    "_posixshmem:shm_open": _of_segment,
+}
+
+
+def _of_open(path: Any, _mode: object, flags: int) -> Act | None:
+    if not flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) or isinstance(path, int):
+        return None
+    verb = CREATE if flags & os.O_EXCL else OVERWRITE if flags & os.O_TRUNC else APPEND if flags & os.O_APPEND else EDIT
+    return Act(verb, _path(path))
+
+
+def _of_program(words: Any) -> Act | None:
+    """What another program does to files cannot be seen. Libraries start compilers and helpers, which are trusted."""
+    words = [os.fsdecode(word) for word in ([words] if isinstance(words, str | bytes | os.PathLike) else words)]
+    line = words[2] if words[1:2] == ["-c"] and words[0].endswith("sh") else " ".join(words[:1])
+    program = os.path.basename(next((word for word in line.split() if "=" not in word), "sh"))  # noqa: PTH119
+    is_harmless = program.startswith(_HARMLESS_PROGRAMS) and not set(line) & set(">;&")
+    return None if is_harmless or inspection.is_called_by_library() else Act(RUN, program)
+
+
+def _path(path: Any, folder: int | None = None) -> str:
+    if isinstance(path, int):
+        return path_of(path)
+    name = os.fsdecode(path)
+    return name if folder is None or folder < 0 else os.path.join(path_of(folder), name)  # noqa: PTH118
+
+
+def _of_link(_source: object, path: Any, *folders: int) -> Act:
+    return Act(CREATE, _path(path, folders[-1]))
+
+
+_EVENTS: dict[str, Callable[..., Act | None]] = {
+    "open": _of_open,
+    "os.truncate": lambda path, _: Act(EDIT, _path(path)),
+    "os.remove": lambda path, folder: Act(DELETE, _path(path, folder)),
+    "shutil.rmtree": lambda path, folder=None: Act(DELETE, _path(path, folder)),
+    "os.rename": lambda path, target, folder, there: Act(MOVE, _path(path, folder), _path(target, there)),
+    "os.mkdir": lambda path, _, folder: Act(CREATE, _path(path, folder)),
+    "os.symlink": _of_link,
+    "subprocess.Popen": lambda _, words, *__: _of_program(words),
+    "os.exec": lambda _, words, __: _of_program(words),
+    "os.posix_spawn": lambda _, words, __: _of_program(words),
+    "os.system": lambda line: _of_program(["sh", "-c", line]),
+}
+listeners: list[Callable[[Callable[..., Act | None], Sequence[Any]], None]] = []
+
+
+@cache
+def listen() -> None:
+    """An audit hook can never be removed, so there is one, for whichever `listeners` there are."""
+    events, present = _EVENTS, listeners
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in events:
+            for listener in present:
+                listener(events[event], arguments)
+
+    sys.addaudithook(audit)
