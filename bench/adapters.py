@@ -1,6 +1,5 @@
 """What an adapter in another package needs. docs/adapters.md builds one."""
 
-from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.location import Location
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.prepared import Prepared
@@ -24,7 +23,6 @@ __all__ = [
     "Manifest",
     "Package",
     "Prepared",
-    "Record",
     "Row",
     "Schema",
     "Support",

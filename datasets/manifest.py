@@ -88,10 +88,6 @@ class Manifest:
                 row[field.name] = field.as_array(values) if field.kind == "array" else values.tobytes()
         return row
 
-    def record(self, id: int, payload: bytes) -> Any:
-        """The sample as its source gave it."""
-        return self.row(id, payload)
-
     def by_shape(self, ids: Ints) -> Ints:
         """In an order whose batches need little padding."""
         return ids[np.argsort(self.nbytes[ids], kind="stable")]

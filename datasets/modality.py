@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from loaderbench.datasets.audit import ContentAudit
     from loaderbench.datasets.objective import Objective
     from loaderbench.datasets.prepared import Prepared
-    from loaderbench.loaders.adapter import Support
     from loaderbench.settings import Config
 
 MODALITIES = {
@@ -153,10 +152,6 @@ class Modality(ABC):
     def costs(self, config: "Config", data: Forecast) -> tuple[float, float]:
         """Roughly the seconds that one core takes to load a sample, and to train the model on it."""
         return 1e-3, 1e-2
-
-    def unsupported(self, schema: Schema, can: "Support") -> str | None:
-        """What of this data a library does not declare that it carries."""
-        return None if can.carries(schema.modality) else f"{schema.modality} data"
 
     def footprint(self, config: "Config", manifest: Manifest | None) -> Footprint | None:
         """None where it is unknown. There is no manifest until the data is prepared."""

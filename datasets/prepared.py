@@ -21,7 +21,7 @@ from loaderbench.datasets.schema import Field, Ints, Row, Schema
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """What `Adapter.write` reads, by `row` or `rows`. Indexing or iterating a set of images gives `Record`s."""
+    """What `Adapter.write` reads, by `row` or `rows`."""
 
     folder: Path
     manifest: Manifest
@@ -35,12 +35,6 @@ class Prepared:
 
     def __len__(self) -> int:
         return len(self.manifest)
-
-    def __getitem__(self, id: int) -> Any:
-        return self.manifest.record(id, self.payload(id))
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[id] for id in range(len(self)))
 
     def at_hand(self) -> Ints:
         """The ids whose payloads can be read."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from loaderbench.datasets.schema import Row, Schema
-from loaderbench.errors import Unsupported
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -39,7 +38,3 @@ class Work(ABC):
     def finish(self, batch: Batch) -> Batch:
         """The part of the work that was left to the step, done on the device where the batch is."""
         return batch
-
-    def sample(self, *values: Any, **named: Any) -> Sample:
-        """`process` for images alone, with a `Record`'s values as its arguments."""
-        raise Unsupported(f"Only images have `sample`: call `process` for {self.schema.modality} data.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.schema import Schema
 from loaderbench.loaders.package import Package
 from loaderbench.loaders.spec import LoaderSpec, Spec
 
@@ -28,7 +29,7 @@ class Support:
     remote: bool = True
     subsets: bool = True  # delivers just `spec.subset`
     ordered: bool = False  # without shuffling, its batches are consecutive runs of `spec.ids()`
-    modalities: tuple[str, ...] | Literal["any"] = ("image",)  # any, if it goes by the schema alone
+    modalities: tuple[str, ...] | Literal["any"] = "any"  # name them only if it does not go by the schema alone
     resume: Resume = "unsupported"  # within an epoch, at its default knobs
     in_place: Literal["tars", "parquet"] | None = None  # a user's own that it reads; plain files need no declaring
     levers: tuple[str, ...] = ()  # those that it honours, as they are typed; `modalities="any"` implies SHARED_LEVERS
@@ -38,6 +39,12 @@ class Support:
 
     def carries(self, modality: str) -> bool:
         return self.modalities == "any" or modality in self.modalities
+
+    def lacks(self, schema: Schema) -> str | None:
+        """What of this data it does not carry."""
+        if schema.task == "detection" and not self.detection:
+            return "boxes"
+        return None if self.carries(schema.modality) else f"{schema.modality} data"
 
 
 class Adapter(ABC):

@@ -14,7 +14,7 @@ _OUR_KNOBS = ("factory", "count", "units", "unit", "audit", "code")
 
 class Custom(Adapter):
     package = Package("loaderbench", modules=())
-    supports = Support(filter=None, remote=False, subsets=False)
+    supports = Support(filter=None, remote=False, subsets=False, modalities=("image",))
 
     def open(self, spec: Spec) -> Iterable[Any]:
         loader: Iterable[Any] = factory.load(spec.knobs["factory"])(self.users_spec(spec))

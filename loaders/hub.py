@@ -34,7 +34,7 @@ class Hub(Adapter):
         environment={"BUGGER_OFF": "true"},
         calls_home=True,
     )
-    supports = Support(filter="scan", modalities="any")
+    supports = Support(filter="scan")
     format = "hub-2"
     format_knobs = ("shard_size",)
 

@@ -23,7 +23,7 @@ WRITTEN_BYTES, WRITTEN_ROWS = 32 * 2**20, 4096  # the most that is handed to the
 
 class Lance(Adapter):
     package = Package("pylance", modules=("lance",), requirements=("pylance==15.0.0",))
-    supports = Support(filter="query", ordered=True, modalities="any", resume="exact")
+    supports = Support(filter="query", ordered=True, resume="exact")
     format = "lance"
     format_knobs = ("shard_size",)
 

@@ -12,7 +12,7 @@ from loaderbench.loaders.spec import LoaderSpec, Spec
 
 class PyTorch(Adapter):
     package = Package("torch", modules=("torch.utils.data",))
-    supports = Support(filter="index", ordered=True, modalities="any", resume="exact")
+    supports = Support(filter="index", ordered=True, resume="exact")
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         return data_loader(PlainFiles(spec), spec, sampler=EpochSampler(spec))

@@ -20,7 +20,7 @@ class S3Torch(Adapter):
         requirements=("s3torchconnector==1.5.0", "s3torchconnectorclient==1.5.0"),
         environment={"AWS_EC2_METADATA_DISABLED": "true"},
     )
-    supports = Support(filter="index", local=False, ordered=True, modalities="any", resume="exact")
+    supports = Support(filter="index", local=False, ordered=True, resume="exact")
     positive_knobs = ("throughput_target_gbps", "max_attempts")
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:

@@ -28,7 +28,7 @@ class Squirrel(Adapter):
         ),
         isolated=True,
     )
-    supports = Support(filter="scan", modalities="any")
+    supports = Support(filter="scan")
     format = "squirrel-2"
     format_knobs = ("shard_size",)
 

@@ -21,7 +21,7 @@ METHODS = ("process", "thread")
 
 class TorchData(Adapter):
     package = Package("torchdata", modules=("torchdata.nodes",))
-    supports = Support(filter="index", ordered=True, modalities="any", resume="exact")
+    supports = Support(filter="index", ordered=True, resume="exact")
 
     def check(self, knobs: Knobs) -> None:
         if knobs["method"] not in METHODS:

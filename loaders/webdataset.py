@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class WebDataset(Adapter):
     package = Package("webdataset", modules=("webdataset",))
-    supports = Support(filter="scan", modalities="any", in_place="tars")
+    supports = Support(filter="scan", in_place="tars")
     positive_knobs = ("shuffle_buffer",)
     format = "webdataset-2"
     format_knobs = ("shard_size",)

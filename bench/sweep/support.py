@@ -46,7 +46,7 @@ def require(config: Config, schema: Schema | None, origin: Origin | None = None)
     can, is_ours, is_remote = adapter_of(config).supports, reads_dataset(config), config.storage.name != "local"
     who = config.loader.name if is_ours else "A custom loader brings its own data, so here it"
     sharding = config.sharding_among(config.ranks) if is_ours or config.sharding != "auto" else None
-    lacked = find_modality(schema.modality).unsupported(schema, can) if schema else None
+    lacked = can.lacks(schema) if schema else None
     needs = {
         "read from remote storage": (is_remote, can.remote),
         "read from local storage": (not is_remote, can.local),

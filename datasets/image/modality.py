@@ -26,7 +26,6 @@ from loaderbench.errors import Unsupported, UsageError
 if TYPE_CHECKING:
     from loaderbench.datasets.audit import ContentAudit
     from loaderbench.datasets.objective import Objective
-    from loaderbench.loaders.adapter import Support
     from loaderbench.settings import Config
 
 MIXED_SIZE = Size(224, 224)
@@ -114,9 +113,6 @@ class Images(Modality):
     def stored_as(self, data: Prepared, knobs: Mapping[str, Any], made_from: dict[str, Any]) -> Prepared:
         side = knobs.get("short_side")
         return shrunk(data, side, made_from) if side and not data.manifest.origin else data
-
-    def unsupported(self, schema: Schema, can: "Support") -> str | None:
-        return "boxes" if schema.task == "detection" and not can.detection else super().unsupported(schema, can)
 
     def footprint(self, config: "Config", manifest: Manifest | None) -> Footprint | None:
         if config.transform.name == "custom":  # it chooses the size and the type

@@ -35,7 +35,8 @@ def shrunk(data: Prepared, short_side: int, made_from: dict[str, Any]) -> Prepar
     def build(folder: Path) -> None:
         nbytes = int((manifest.nbytes * scales).sum())  # more than by area, since detail gets denser
         require_space(folder, nbytes, f"A copy at dataset.short_side={short_side}", "lower dataset.samples")
-        records = parallel_map(partial(_shrink, short_side), data, lambda record: len(record.image))
+        originals = (manifest.record(id, data.payload(id)) for id in range(len(data)))
+        records = parallel_map(partial(_shrink, short_side), originals, lambda record: len(record.image))
         metadata = {**manifest.metadata, "short_side": short_side, "common_size": manifest.common_size}
         with closing(records), progress(f"Storing images at {short_side} px", len(data)) as advance:
 

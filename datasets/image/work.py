@@ -89,21 +89,15 @@ class ImageWork(Work):
         return load_reduced(header, *self._choose(size_of(header), NO_BOXES)[1:])[0]
 
     def process(self, row: Row) -> Sample:
-        if self.task == "classification":
-            return self.sample(row["id"], row["image"], row["label"])
-        return self.sample(row["id"], row["image"], -1, row["boxes"], row["box_labels"])
-
-    def sample(
-        self, id: int, encoded: bytes, label: int = -1, boxes: Boxes = NO_BOXES, box_labels: Ints = NO_LABELS
-    ) -> Sample:
-        """`process`, for values that are held apart. Classification ignores the boxes, and detection the label."""
+        encoded, is_labelled = row["image"], self.task == "classification"
+        boxes, box_labels = (NO_BOXES, NO_LABELS) if is_labelled else (row["boxes"], row["box_labels"])
         if self.factory:
             image, boxes, box_labels = self._apply_custom(self.decode(encoded), boxes, box_labels)
         else:
             image, boxes = self._apply(encoded, boxes)
-        sample: Sample = {"id": int(id), "image": image}
-        if self.task == "classification":
-            sample["label"] = int(label)
+        sample: Sample = {"id": int(row["id"]), "image": image}
+        if is_labelled:
+            sample["label"] = int(row["label"])
         else:
             sample["boxes"] = torch.from_numpy(np.array(boxes, np.float32).reshape(-1, 4))
             sample["labels"] = torch.from_numpy(np.array(box_labels, np.int64))

@@ -63,7 +63,8 @@ def write_images(data: Prepared, folder: Path) -> None:
     if arrays:
         fields[ARRAYS] = JSONField()
         nbytes += [len(json.dumps(values(id))) for id in range(len(data))]
-    _write(folder, fields, ([data[id], *values(id)] for id in range(len(data))), len(data), int(nbytes.max()))
+    samples = ([manifest.record(id, data.payload(id)), *values(id)] for id in range(len(data)))
+    _write(folder, fields, samples, len(data), int(nbytes.max()))
 
 
 def _write(folder: Path, fields: dict[str, Any], samples: Iterable[list[Any]], count: int, largest: int) -> None:

@@ -19,7 +19,7 @@ class Grain(Adapter):
         requirements=("grain==0.2.19", "array-record==0.10.0"),
     )
     # ArrayRecord reads local files and Google Cloud Storage, and no S3.
-    supports = Support(filter="index", remote=False, ordered=True, modalities="any", resume="exact")
+    supports = Support(filter="index", remote=False, ordered=True, resume="exact")
     format = "arrayrecord"
     format_knobs = ("shard_size",)
 

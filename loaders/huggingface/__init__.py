@@ -31,7 +31,7 @@ class HuggingFace(Adapter):
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         },
     )
-    supports = Support(filter="query", modalities="any", resume="lossy", in_place="parquet")
+    supports = Support(filter="query", resume="lossy", in_place="parquet")
     positive_knobs = ("row_group_size", "shuffle_buffer", "interleave")
     order_knobs = ("streaming", "reshard", "shuffle_buffer", "interleave")
     format = "parquet"

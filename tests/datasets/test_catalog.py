@@ -13,6 +13,7 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.image.modality import image_size
 from loaderbench.errors import UsageError
 from sources import prepare
+from tiny import records
 
 
 @pytest.mark.parametrize("name", catalog.SOURCES)
@@ -52,9 +53,9 @@ def test_random_is_the_papers(tmp_path):
     manifest = data.manifest
     assert manifest.labels.tolist() == [id % 20 for id in range(45)]
     assert manifest.nbytes.mean() == pytest.approx(40_000, rel=0.05)
-    assert image_size("random", {}, manifest) == (data[0].height, data[0].width) == (256, 256)
+    assert image_size("random", {}, manifest) == (records(data)[0].height, records(data)[0].width) == (256, 256)
     assert manifest.select(manifest.labels_named(catalog.paper_classes("random"))).tolist() == [0, 13, 20, 33, 40]
-    assert len({record.image for record in data}) == 45
+    assert len({record.image for record in records(data)}) == 45
 
 
 @pytest.mark.parametrize("name", ["random", "random_boxes", "random_photos"])
@@ -70,17 +71,17 @@ def test_generated_data_depends_on_seed_and_split_alone(name, tmp_path):
 
 def test_random_photos_have_the_sizes_and_bytes_of_photographs(tmp_path):
     data = prepare(tmp_path, "random_photos", samples=20)
-    assert {max(record.width, record.height) for record in data} == {500}
-    assert {record.width > record.height for record in data} == {True, False}
+    assert {max(record.width, record.height) for record in records(data)} == {500}
+    assert {record.width > record.height for record in records(data)} == {True, False}
     assert 80_000 < data.manifest.nbytes.mean() < 120_000
     assert image_size("random_photos", {}, data.manifest) == (224, 224)
 
 
 def test_random_boxes_vary_and_lie_within_their_images(tmp_path):
     data = prepare(tmp_path, "random_boxes", samples=23)
-    assert len({record.width / record.height for record in data}) > 20
-    assert {len(record.boxes) for record in data} >= {0, 1, 5}
-    for record in data:
+    assert len({record.width / record.height for record in records(data)}) > 20
+    assert {len(record.boxes) for record in records(data)} >= {0, 1, 5}
+    for record in records(data):
         assert (record.boxes[:, :2] >= 0).all()
         assert (record.boxes[:, 2:] > record.boxes[:, :2]).all()
         assert (record.boxes[:, 2:] <= np.array([record.width, record.height])).all()

@@ -6,7 +6,7 @@ import pytest
 from loaderbench.datasets.image.sources import cifar10
 from loaderbench.errors import UsageError
 from sources import class_names, distance, prepare, write, write_tar
-from tiny import picture
+from tiny import picture, records
 
 PER_BATCH = 20
 
@@ -28,7 +28,7 @@ def test_the_splits_share_out_the_images_nine_to_one_with_their_labels(tmp_path,
     train, val = (prepare(tmp_path, "cifar10", split, path=archive) for split in ("train", "val"))
     assert (len(train), len(val)) == (90, 10)
     pictures, origins = [picture(n) for n in range(100)], []
-    for record in [*train, *val]:
+    for record in [*records(train), *records(val)]:
         origins += [n for n in range(record.label, 100, 10) if distance(record.image, pictures[n]) < 4]
     assert sorted(origins) == list(range(100))
     assert train.manifest.labels_named(["dog", "truck"]) == (5, 9)

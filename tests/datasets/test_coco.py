@@ -9,7 +9,7 @@ from PIL import Image
 from loaderbench.datasets.image.sources import coco, coco_index, images
 from loaderbench.errors import UsageError
 from sources import overwrite_unnoticeably, prepare, write
-from tiny import encode, picture
+from tiny import encode, picture, records
 
 
 def box(image, category, *bbox, **more):
@@ -40,14 +40,16 @@ def read(tmp_path, document, **knobs):
 
 def boxes(data):
     names = data.manifest.classes
-    return [[(names[label], box) for label, box in zip(r.box_labels, r.boxes.tolist(), strict=True)] for r in data]
+    return [
+        [(names[label], box) for label, box in zip(r.box_labels, r.boxes.tolist(), strict=True)] for r in records(data)
+    ]
 
 
 def test_images_keep_their_bytes_and_boxes_and_one_without_any_is_kept(tmp_path, document):
     data = read(tmp_path, document)
     assert boxes(data) == EXPECTED
-    assert [record.image for record in data] == [encode(picture(seed, 60, 40)) for seed in (30, 10, 20)]
-    assert data[2].boxes.shape == (0, 4)
+    assert [record.image for record in records(data)] == [encode(picture(seed, 60, 40)) for seed in (30, 10, 20)]
+    assert records(data)[2].boxes.shape == (0, 4)
     assert data.manifest.select(data.manifest.labels_named(["dog", "pizza"])).tolist() == [1]
 
 
@@ -94,14 +96,14 @@ def test_a_byte_order_mark_and_backslashes_are_accepted(tmp_path, document, enco
 def test_an_image_is_found_however_its_accents_are_stored(tmp_path, document, listed, stored):
     write(tmp_path / "set" / "train2017" / f"{stored}.jpg", encode(picture(99, 60, 40)))
     document["images"][0]["file_name"] = f"{listed}.jpg"
-    assert read(tmp_path, document)[0].image == encode(picture(99, 60, 40))
+    assert records(read(tmp_path, document))[0].image == encode(picture(99, 60, 40))
 
 
 @pytest.mark.parametrize("prefix", ["/home/someone/", "C:\\data\\", "../../"])
 def test_a_name_never_leads_out_of_the_set(tmp_path, document, prefix):
     write(tmp_path / "30.jpg", encode(picture(99)))
     document["images"][0]["file_name"] = prefix + "30.jpg"
-    assert read(tmp_path, document)[0].image == encode(picture(30, 60, 40))
+    assert records(read(tmp_path, document))[0].image == encode(picture(30, 60, 40))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_boxes_drawn_on_the_stored_pixels_turn_with_them(tmp_path, document, ori
     exif[0x0112] = orientation
     annotations = store(tmp_path / "set", document)
     write(tmp_path / "set" / "train2017" / "10.jpg", images.encode(image, "png", exif=exif))
-    record = prepare(tmp_path, "coco", path=annotations)[1]
+    record = records(prepare(tmp_path, "coco", path=annotations))[1]
     assert (record.width, record.height) == (40, 60)
     assert tuple(record.boxes[0]) == Image.open(io.BytesIO(record.image)).getbbox()
 
@@ -208,7 +210,7 @@ def test_the_file_is_parsed_once_and_changes_are_noticed(tmp_path, document, mon
     with monkeypatch.context() as patch:
         patch.delattr(coco_index, "_parse")
         write(tmp_path / "set" / "train2017" / "30.jpg", encode(picture(1, 60, 40)))
-        assert prepare(tmp_path, "coco", path=annotations)[0].image != first[0].image
+        assert records(prepare(tmp_path, "coco", path=annotations))[0].image != records(first)[0].image
     overwrite_unnoticeably(annotations, annotations.read_bytes().replace(b"20.5", b"30.5"))
     assert boxes(prepare(tmp_path, "coco", path=annotations))[0] == [("cat", [5, 5, 35.5, 15])]
 
@@ -237,5 +239,5 @@ def test_the_official_archives_are_read_without_unpacking(tmp_path, document, se
     )
     monkeypatch.setattr(coco, "IMAGES", {"train2017": offer("train.zip", {}), "val2017": offer("val.zip", pictures)})
     data = prepare(tmp_path, "coco", "val")
-    assert (boxes(data), [record.image for record in data]) == (EXPECTED, list(pictures.values()))
+    assert (boxes(data), [record.image for record in records(data)]) == (EXPECTED, list(pictures.values()))
     assert [path for path, _ in server.requests] == ["/a.zip", "/val.zip"]

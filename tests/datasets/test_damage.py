@@ -39,7 +39,7 @@ def test_a_damaged_prepared_copy_is_named_and_built_again(tmp_path, caplog, name
     folder = prepare(tmp_path).folder
     before = contents(folder)
     DAMAGE[name](folder / name)
-    assert len(list(prepare(tmp_path))) == 20
+    assert len(list(prepare(tmp_path).rows())) == 20
     assert contents(folder) == before
     assert f"Building {folder} again. Missing or changed: {name}" in caplog.text
 
@@ -63,7 +63,7 @@ def test_an_image_that_is_cut_during_a_run_gets_into_no_format(tmp_path):
     data = prepare(tmp_path)
     os.truncate(data.folder / IMAGE, 100)
     with pytest.raises(OSError, match=f"{IMAGE} has changed"):
-        list(data)
+        list(data.rows())
 
 
 def test_a_large_folder_is_checked_whole_by_several_processes(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from loaderbench.datasets.image.modality import image_size
 from loaderbench.datasets.sources import files
 from loaderbench.errors import UsageError
 from sources import class_names, overwrite_unnoticeably, prepare, write
-from tiny import CLASSES, encode, image_folder, picture
+from tiny import CLASSES, encode, image_folder, picture, records
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_each_file_keeps_its_bytes_and_its_class(root):
     data = read(image_folder(root))
     assert data.manifest.classes == CLASSES
     expected = [(file.parent.name, file.read_bytes()) for file in root.glob("*/*")]
-    assert sorted(zip(class_names(data), (record.image for record in data), strict=True)) == sorted(expected)
+    assert sorted(zip(class_names(data), (record.image for record in records(data)), strict=True)) == sorted(expected)
 
 
 def test_conversions_are_counted_in_one_line_and_the_originals_stay(root, caplog):
@@ -45,7 +45,7 @@ def test_conversions_are_counted_in_one_line_and_the_originals_stay(root, caplog
 def test_files_are_read_by_content_whatever_their_names(root):
     fill(root, "a/LOUD.JPEG", "a/two words.v1.2 [x](y).jpg", "a/café ü.jpg", "a/no_suffix", "a/photo.jpg_large")
     write(root / "a" / "really_png.jpg", encode(picture(9), "png"))
-    assert Counter(record.format for record in read(root)) == {"jpeg": 5, "png": 1}
+    assert Counter(record.format for record in records(read(root))) == {"jpeg": 5, "png": 1}
 
 
 def test_litter_and_text_are_skipped_and_never_a_class(root, caplog):

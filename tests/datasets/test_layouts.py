@@ -12,7 +12,7 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.image.sources import images
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write, write_tar
-from tiny import picture
+from tiny import picture, records
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_coco_as_lvis_and_annotation_tools_write_it(root, file, key, listed, sto
     put(root, [stored.format(**own) for own in values])
     for path in (coco(root, file, [listed.format(**own) for own in values], key), root):
         data = read(root, dataset="coco", path=path)
-        assert [(record.image, record.boxes[0, 0]) for record in data] == [(image(n), n) for n in range(6)]
+        assert [(record.image, record.boxes[0, 0]) for record in records(data)] == [(image(n), n) for n in range(6)]
 
 
 def test_two_names_are_never_shortened_to_one_image(root):
@@ -183,7 +183,7 @@ def test_dotted_names_in_a_tar_are_samples_of_their_own(root, label):
         text = json.dumps({"label": number % 2}) if label == "{}.json" else str(number % 2)
         members |= {f"{key}.jpg": image(number)} | ({label.format(key): text.encode()} if label else {})
     data = read(root, dataset="shards", path=write_tar(root / "a.tar", members))
-    assert [record.image for record in data] == list(map(image, range(12)))
+    assert [record.image for record in records(data)] == list(map(image, range(12)))
     assert class_names(data) == (["0", "1"] * 6 if label else ["unlabelled"] * 12)
 
 
@@ -191,7 +191,7 @@ def test_dotted_names_in_a_tar_are_samples_of_their_own(root, label):
 def test_further_images_of_a_sample_are_counted(root, caplog, parts):
     members = {f"{n}.{part}": image(2 * n + at) for n in range(3) for at, part in enumerate(parts)}
     data = read(root, dataset="shards", path=write_tar(root / "a.tar", members))
-    assert [record.image for record in data] == [image(0), image(2), image(4)]
+    assert [record.image for record in records(data)] == [image(0), image(2), image(4)]
     assert "Left out 3 images that share a sample" in caplog.text
 
 
@@ -200,7 +200,7 @@ def test_labels_may_lie_anywhere_in_a_tar(root, order):
     parts = [{f"{n}.jpg": image(n) for n in range(8)}, {f"{n}.cls": b"%d" % (n % 2) for n in reversed(range(8))}]
     first, second = parts[::order]
     data = read(root, dataset="shards", path=write_tar(root / "a.tar", first | second))
-    assert [(record.image, record.label) for record in data] == [(image(n), n % 2) for n in range(8)]
+    assert [(record.image, record.label) for record in records(data)] == [(image(n), n % 2) for n in range(8)]
 
 
 def test_shards_of_other_splits_are_counted_whether_left_out_or_pooled(root, caplog):
@@ -221,12 +221,12 @@ def test_splits_within_a_tar_are_counted(root, caplog):
 def test_a_folder_above_all_shards_does_not_name_their_split(root):
     for number, split in enumerate(["train", "val"]):
         write_tar(root / "training_data" / f"{split}-0.tar", {"a.jpg": image(number)})
-    assert [record.image for record in read(root, "val", "shards")] == [image(1)]
+    assert [record.image for record in records(read(root, "val", "shards"))] == [image(1)]
 
 
 def test_a_png_with_a_huge_profile_is_read_by_every_decoder(root):
     write(root / "a" / "0.png", images.encode(picture(0), "png", icc_profile=bytes(2_000_000)))
-    assert Image.open(io.BytesIO(read(root)[0].image)).tobytes() == picture(0).tobytes()
+    assert Image.open(io.BytesIO(records(read(root))[0].image)).tobytes() == picture(0).tobytes()
 
 
 @pytest.mark.parametrize("dataset", ["folder", "shards"])

@@ -4,6 +4,7 @@ from layouts import CLASSES, image, lay_out
 from libraries import require_extra
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write_hub_parquet, write_parquet
+from tiny import records
 
 IMAGES = [image(0), image(1)]
 
@@ -20,7 +21,7 @@ def read(root, split="train", **knobs):
 
 def test_the_hubs_layout_gives_splits_bytes_and_class_names(root, caplog):
     data = read(lay_out(root, "parquet"))
-    assert [(record.image, record.label) for record in data] == [(image(n), n % 3) for n in range(24)]
+    assert [(record.image, record.label) for record in records(data)] == [(image(n), n % 3) for n in range(24)]
     assert "left out 1 of val" in caplog.text
     val = read(root, "val")
     assert (data.manifest.classes, val.manifest.classes, len(val)) == (CLASSES, CLASSES, 1)
@@ -48,7 +49,7 @@ def test_hidden_labels_are_one_class_and_a_stray_one_is_bad(root):
         UsageError, match=r"(?s)row 1 in .*train-0\.parquet: its label is -1.*row 3 .* no image's bytes"
     ):
         read(root)
-    assert [record.image for record in read(root, skip_bad=True)] == [image(1)]
+    assert [record.image for record in records(read(root, skip_bad=True))] == [image(1)]
 
 
 def test_doubt_is_refused_with_the_key_that_settles_it(root):
@@ -61,7 +62,7 @@ def test_doubt_is_refused_with_the_key_that_settles_it(root):
         with pytest.raises(UsageError, match=rf"set dataset\.{key} to one"):
             read(root, **keys)
         keys[key] = value
-    assert [(record.image, record.label) for record in read(root, **keys)] == [(image(1), 1), (image(0), 0)]
+    assert [(record.image, record.label) for record in records(read(root, **keys))] == [(image(1), 1), (image(0), 0)]
 
 
 def test_text_and_a_cut_file_are_named(root):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from loaderbench.datasets.sources.files import is_litter, is_split
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write, write_tar
-from tiny import encode, picture
+from tiny import encode, picture, records
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 PICTURES = [encode(picture(seed, 60, 40)) for seed in range(12)]
@@ -27,7 +27,7 @@ def test_a_folder_gives_each_image_once_with_its_class(tmp_path_factory, places)
     for (folder, file), content in zip(places, PICTURES, strict=False):
         write(root / "set" / folder / file, content)
     data = prepare(root, "folder", path=root / "set")
-    found = zip(class_names(data), (record.image for record in data), strict=True)
+    found = zip(class_names(data), (record.image for record in records(data)), strict=True)
     assert sorted(found) == sorted(zip((folder for folder, _ in places), PICTURES, strict=False))
 
 
@@ -41,7 +41,7 @@ def test_a_box_is_kept_as_far_as_it_lies_in_its_image(tmp_path_factory, boxes):
         "categories": [{"id": id, "name": str(id)} for id in range(6)],
         "annotations": [{"image_id": 0, "category_id": id, "bbox": box} for id, box in enumerate(boxes)],
     }
-    (record,) = prepare(root, "coco", path=write(root / "set" / "coco.json", json.dumps(document).encode()))
+    (record,) = records(prepare(root, "coco", path=write(root / "set" / "coco.json", json.dumps(document).encode())))
     kept = dict(zip(record.box_labels.tolist(), record.boxes.tolist(), strict=True))
     for id, (x, y, width, height) in enumerate(boxes):
         inside = [max(x, 0), max(y, 0), min(x + width, 60), min(y + height, 40)]
@@ -59,7 +59,7 @@ def test_a_shard_that_is_cut_anywhere_is_whole_or_refused(tmp_path_factory, suff
     content = shard.read_bytes()
     shard.write_bytes(content[: math.ceil(share * len(content) / block) * block])
     try:
-        delivered = [record.image for record in prepare(root, "shards", path=shard)]
+        delivered = [record.image for record in records(prepare(root, "shards", path=shard))]
     except UsageError as error:
         refusal = str(error)
     else:

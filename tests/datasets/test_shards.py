@@ -4,7 +4,7 @@ import pytest
 
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write, write_tar
-from tiny import encode, picture
+from tiny import encode, picture, records
 
 
 def shard(path, numbers):
@@ -23,7 +23,7 @@ def test_samples_keep_their_order_bytes_and_labels(tmp_path, path):
     shard(tmp_path / "set" / "s-00.tar", range(7))
     shard(tmp_path / "set" / "s-01.tgz", range(7, 15))
     data = read(tmp_path, path)
-    assert [record.image for record in data] == [encode(picture(n)) for n in range(15)]
+    assert [record.image for record in records(data)] == [encode(picture(n)) for n in range(15)]
     assert data.manifest.classes == [str(n) for n in range(12)]
     assert data.manifest.labels.tolist() == [n % 12 for n in range(15)]
     assert len(list((tmp_path / "set").iterdir())) == 2
@@ -49,7 +49,7 @@ def test_labels_may_be_text_or_json_and_other_members_are_ignored(tmp_path):
         "../b.json": b"broken",
     }
     data = read(tmp_path, write_tar(tmp_path / "set" / "odd [1].tar", members))
-    assert (class_names(data), [record.image for record in data]) == (["1.10", "café"], [image, image])
+    assert (class_names(data), [record.image for record in records(data)]) == (["1.10", "café"], [image, image])
 
 
 def test_shards_without_labels_are_one_class(tmp_path):

@@ -17,17 +17,19 @@ def test_without_randomness_it_is_torchvision_s_recipe(decoder, mode, format):
     encoded = tiny.encode(tiny.picture(1, 96, 64).convert(mode), format)
     steps = [transforms.CenterCrop(64), transforms.Resize(32), transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
     expected = transforms.Compose(steps)(Image.open(io.BytesIO(encoded)).convert("RGB"))
-    image = ImageWork("classification", Size(32, 32), decoder=decoder, augment=False).sample(0, encoded, 3)["image"]
+    image = tiny.sample(ImageWork("classification", Size(32, 32), decoder=decoder, augment=False), 0, encoded, 3)[
+        "image"
+    ]
     torch.testing.assert_close(image, expected, atol=1e-5 if decoder == "pil" else 0.04, rtol=0)
     assert image.is_contiguous()
 
 
 def test_the_paper_s_transform_flips_half_and_cuts_out_one_square():
     encoded, flips = tiny.encode(tiny.picture(1)), 0
-    plain = ImageWork("classification", Size(32, 32), augment=False).sample(0, encoded, 0)["image"]
+    plain = tiny.sample(ImageWork("classification", Size(32, 32), augment=False), 0, encoded, 0)["image"]
     torch.manual_seed(0)
     for _ in range(200):
-        image = ImageWork("classification", Size(32, 32)).sample(0, encoded, 0)["image"]
+        image = tiny.sample(ImageWork("classification", Size(32, 32)), 0, encoded, 0)["image"]
         kept = image != 0
         assert (~kept).sum() == 3 * 8 * 8
         flips += not torch.equal(image[kept], plain[kept])
@@ -41,7 +43,9 @@ def test_boxes_follow_their_objects_through_crop_and_flip():
     boxes = np.array([[30, 40, 90, 100]], np.float32)
     torch.manual_seed(0)
     for _ in range(50):
-        sample = ImageWork("detection", Size(64, 64)).sample(0, tiny.encode(picture, "png"), -1, boxes, np.array([2]))
+        sample = tiny.sample(
+            ImageWork("detection", Size(64, 64)), 0, tiny.encode(picture, "png"), -1, boxes, np.array([2])
+        )
         rows, columns = torch.nonzero(sample["image"][0] > 0.07, as_tuple=True)
         lit = torch.tensor([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]).float()
         torch.testing.assert_close(sample["boxes"], lit, atol=1, rtol=0)
@@ -49,7 +53,7 @@ def test_boxes_follow_their_objects_through_crop_and_flip():
 
 def test_rect_pads_a_batch_only_to_its_largest_image():
     work = ImageWork("classification", Size(40, 40), augment=False, rect=True)
-    batch = work.collate([work.sample(0, tiny.encode(tiny.picture(0, 80, height)), 0) for height in (20, 40)])
+    batch = work.collate([tiny.sample(work, 0, tiny.encode(tiny.picture(0, 80, height)), 0) for height in (20, 40)])
     assert batch["image"].shape == (2, 3, 20, 40)
     assert batch["size"].tolist() == [[10, 40], [20, 40]]
     assert not batch["image"][0, :, 10:].any()
@@ -60,5 +64,5 @@ def test_a_custom_transform_gets_a_pillow_image_from_every_decoder(decoder, tmp_
     file = tmp_path / f"for_{decoder}.py"
     file.write_text("from torchvision.transforms import ToTensor\nmake = lambda work: ToTensor()\n")
     work = ImageWork("classification", Size(32, 32), "custom", decoder, factory=f"{file}:make")
-    image = work.sample(0, tiny.encode(tiny.picture(1, 96, 64), "png"))["image"]
+    image = tiny.sample(work, 0, tiny.encode(tiny.picture(1, 96, 64), "png"))["image"]
     assert torch.equal(image, transforms.ToTensor()(tiny.picture(1, 96, 64)))

@@ -3,6 +3,7 @@ import pytest
 from layouts import put
 from loaderbench.errors import UsageError
 from sources import prepare, write
+from tiny import records
 
 
 @pytest.fixture
@@ -38,7 +39,8 @@ def test_each_split_has_its_images_and_boxes(root, image, val, described):
         data = read(root, split)
         assert data.manifest.classes == ["no", "010"]
         found = {
-            int(names[one.image].split("/")[-1][:-4]): (one.box_labels.tolist(), one.boxes.tolist()) for one in data
+            int(names[one.image].split("/")[-1][:-4]): (one.box_labels.tolist(), one.boxes.tolist())
+            for one in records(data)
         }
         assert found == {n: ([n % 2], [[8, 4, 24, 12]]) for n in numbers}
 
@@ -52,7 +54,7 @@ def test_as_a_folder_it_is_the_training_images_and_a_line_that_points_here(root,
 def test_an_outline_becomes_its_box_and_an_image_without_a_file_is_kept(root, caplog):
     fill(root, box="\ufeff{} .25 .125 .75 .25 .5 .375\r\n\r\n")
     (root / "labels/train/0.txt").unlink()
-    assert sorted(record.boxes.tolist() for record in read(root)) == [[]] + [[[8, 4, 24, 12]]] * 7
+    assert sorted(record.boxes.tolist() for record in records(read(root))) == [[]] + [[[8, 4, 24, 12]]] * 7
     assert "1 of the 8 images have no file of boxes" in caplog.text
 
 

@@ -21,13 +21,14 @@ from loaderbench.datasets.image.modality import image_size
 from loaderbench.datasets.image.shrunk import original_of, shrunk
 from loaderbench.datasets.image.work import ImageWork
 from loaderbench.trial.allocator import can_retain
+from tiny import records
 
 SMALL = "dataset.samples=9 dataset.image_size=16"
 
 
 def batch_of(work, pictures):
     torch.manual_seed(0)
-    return work.collate([work.sample(id, tiny.encode(picture)) for id, picture in enumerate(pictures)])
+    return work.collate([tiny.sample(work, id, tiny.encode(picture)) for id, picture in enumerate(pictures)])
 
 
 @pytest.mark.parametrize(
@@ -64,7 +65,7 @@ def test_reduced_decoding_keeps_a_random_crop_its_flip_and_its_boxes(monkeypatch
         samples = []
         for work in (stock, replace(stock, reduced_decode=True)):
             torch.manual_seed(seed)
-            samples.append(work.sample(0, encoded, -1, boxes, np.array([1])))
+            samples.append(tiny.sample(work, 0, encoded, -1, boxes, np.array([1])))
         assert torch.equal(samples[0]["boxes"], samples[1]["boxes"])
         assert 0 < (samples[0]["image"] - samples[1]["image"]).abs().mean() < 0.04
     assert len(drafts) == 6
@@ -74,8 +75,8 @@ def test_a_smaller_copy_keeps_shapes_boxes_and_the_bytes_of_small_images(tmp_pat
     data = tiny.prepared(tmp_path / "whole", "detection")
     small = shrunk(data, 45, {"dataset": "tiny"})
     assert original_of(small).folder == data.folder
-    assert sum(before.image == after.image for before, after in zip(data, small, strict=True)) == 11
-    for before, after in zip(data, small, strict=True):
+    assert sum(before.image == after.image for before, after in zip(records(data), records(small), strict=True)) == 11
+    for before, after in zip(records(data), records(small), strict=True):
         assert min(after.width, after.height) == min(45, before.width, before.height)
         assert after.width / after.height == pytest.approx(before.width / before.height, rel=0.02)
         assert ImageWork("detection", Size(8, 8)).decode(after.image).size == (after.width, after.height)

@@ -1,16 +1,8 @@
-"""What the first release's users have stored or written. The ids and fingerprints here were printed by its code."""
+"""What the first release's users have stored. The ids and fingerprints here were printed by its code."""
 
-import inspect
-import io
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
 
 import tiny
 from loaderbench.config.expand import expand
@@ -67,34 +59,3 @@ def test_a_configuration_keeps_its_id(overrides):
 @pytest.mark.parametrize("name", FINGERPRINTS)
 def test_a_dataset_keeps_its_fingerprint(name, tmp_path):
     assert fingerprint(name, tmp_path) == FINGERPRINTS[name]
-
-
-def test_the_adapter_that_its_docs_built_conforms(tmp_path):
-    info = tmp_path / "loaderbench_sqlite-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: loaderbench-sqlite\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[loaderbench.adapters]\nsqlite = loaderbench_sqlite:SQLite\n")
-    command = [sys.executable, "-P", "-m", "loaderbench.conformance", "sqlite", "--parts", "basics"]
-    path = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert done.stdout == "sqlite conforms.\n", done.stderr
-    assert done.stderr.count(": ok") == 4  # and the four cases of detection, which it declines, are unsupported
-    assert done.stderr.count(": unsupported") == 4
-
-
-def test_an_adapter_still_finds_records_the_manifest_and_work_sample(tmp_path):
-    from loaderbench.datasets.image.geometry import Size
-    from loaderbench.datasets.image.work import ImageWork
-    from loaderbench.datasets.record import Record  # where it lay before it was exported
-
-    data = tiny.prepared(tmp_path, "detection", 3)
-    record, manifest, work = list(data)[2], data.manifest, ImageWork("detection", Size(58, 50), augment=False)
-    assert isinstance(record, Record)
-    assert (record.id, record.format, record.width, record.height, record.label) == (2, "jpeg", 50, 58, -1)
-    assert Image.open(io.BytesIO(record.image)).size == (manifest.widths[2], manifest.heights[2])
-    assert (manifest.task, manifest.format(2), manifest.key(2)) == ("detection", "jpeg", "images/0000/0000002.jpg")
-    assert (manifest.labels.tolist(), manifest.box_starts.tolist()) == ([-1] * 3, [0, 0, 1, 3])
-    assert all(map(np.array_equal, manifest.boxes_of(2), (record.boxes, record.box_labels)))
-    assert list(inspect.signature(work.sample).parameters) == ["id", "encoded", "label", "boxes", "box_labels"]
-    batch = work.collate([work.sample(2, record.image, record.label, record.boxes, record.box_labels)])
-    assert (batch["boxes"][0].tolist(), batch["labels"][0].tolist()) == ([[2, 3, 20, 30], [3, 4, 24, 31]], [2, 3])

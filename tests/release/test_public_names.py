@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. public_names.txt may gain lines, and never loses one."""
+"""A program written against a release keeps working. public_names.txt loses a line only with an upgrade step."""
 
 import dataclasses
 import inspect

@@ -22,7 +22,7 @@ from loaderbench.storage.source import Sources
 from loaderbench.storage.stores import Stores
 from sources import class_names, write
 from storing import config, folder_of, front
-from tiny import encode
+from tiny import encode, records
 
 
 @pytest.fixture
@@ -97,8 +97,8 @@ def test_a_sample_fetches_little_more_than_itself(server, send, tmp_path, layout
     fetched, read_range = [], Location.read_range
     monkeypatch.setattr(Location, "read_range", lambda *given: fetched.append(given[3]) or read_range(*given))
     data = prepare(tmp_path, server, f"dataset={DATASETS[layout]} dataset.path={path} dataset.samples=4")
-    assert class_names(data) == [CLASSES[pictures.index(record.image) % 3] for record in data]
-    assert len({record.image for record in data}) == 4
+    assert class_names(data) == [CLASSES[pictures.index(record.image) % 3] for record in records(data)]
+    assert len({record.image for record in records(data)}) == 4
     assert sum(urlsplit(path).path.endswith(".jpg") for _, path in server.seen) == 4 * (layout == "files")
     assert sum(fetched) < sum(map(len, pictures)) / 4
 

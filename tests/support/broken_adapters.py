@@ -161,7 +161,7 @@ class StartsInTheMiddle(PyTorch):
 
 
 class KnowsOnlyImages(PyTorch):
-    supports = Support(filter="index")
+    supports = Support(filter="index", modalities=("image",))
 
 
 class NormalisesAnyway(PyTorch):

@@ -32,7 +32,7 @@ elsewhere = adapter(
     without_dependencies=("elsewhere==1.0",),
     build_environment=lambda scratch: {"PIP_FIND_LINKS": __import__("os").environ["OTHER_WHEELS"]},
 )
-alien.supports = Support(filter=None, detection=False, remote=False)
+alien.supports = Support(filter=None, detection=False, remote=False, modalities=("image",))
 """
 NAMES = ("fits", "clashes", "greedy", "halfway", "alien", "needy", "elsewhere", "broken")
 

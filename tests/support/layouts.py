@@ -3,7 +3,7 @@
 from functools import cache
 
 from sources import write, write_hub_parquet, write_tar
-from tiny import encode, picture
+from tiny import encode, picture, records
 
 CLASSES = ["ant", "bee", "cat"]
 DATASETS = {"files": "folder", "tars": "shards", "parquet": "parquet"}
@@ -22,7 +22,7 @@ def put(root, names):
 
 def labelled(data, names):
     """The class of each file that `put` wrote."""
-    return {names[record.image]: data.manifest.classes[record.label] for record in data}
+    return {names[record.image]: data.manifest.classes[record.label] for record in records(data)}
 
 
 def lay_out(root, layout, count=24, shards=3, content=image):

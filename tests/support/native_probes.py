@@ -19,6 +19,7 @@ from loaderbench.datasets.image.record import SCHEMAS, Record
 from loaderbench.datasets.prepared import write_prepared
 from loaderbench.loaders.registry import find_adapter
 from specs import ids, written
+from tiny import records
 
 TARGET = Size(24, 40)
 
@@ -61,7 +62,7 @@ def worst_difference(name, root, transform):
         for batch in loader:
             assert batch["image"].is_contiguous()
             for id, image in zip(batch["id"].tolist(), batch["image"], strict=True):
-                expected = spec.work.sample(id, data[id].image)["image"]
+                expected = tiny.sample(spec.work, id, records(data)[id].image)["image"]
                 differences.append(float(((image - expected).abs().numpy() * std * 255).mean((1, 2)).max()))
     assert len(differences) == len(data)
     return max(differences)
@@ -157,7 +158,7 @@ def ffcv_with_one_png(root, task, count):
         "decoded_by": find_adapter("ffcv").decoder(spec),
         "by_pillow": pillow.call_count,
         "is_compiled": not isinstance(loader.decoder, steps.DecodeBySample),
-        "difference": float((image - spec.work.sample(7, png.getvalue())["image"]).abs().max()),
+        "difference": float((image - tiny.sample(spec.work, 7, png.getvalue())["image"]).abs().max()),
     }
 
 

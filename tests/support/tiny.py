@@ -40,3 +40,12 @@ def prepared(folder, task="classification", count=23):
         return Record(id, encode(picture(id, width, height)), "jpeg", width, height, -1, boxes, labels)
 
     return write_prepared(folder, SCHEMAS[task], CLASSES, map(record, range(count)))
+
+
+def records(data):
+    """A prepared set of images, as its source gave them."""
+    return [data.manifest.record(id, data.payload(id)) for id in range(len(data))]
+
+
+def sample(work, id, image, label=-1, boxes=None, box_labels=None):
+    return work.process({"id": id, "image": image, "label": label, "boxes": boxes, "box_labels": box_labels})
