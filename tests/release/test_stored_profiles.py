@@ -1,0 +1,27 @@
+"""profile-1/profile.json was written by a release. Never write it anew: a new format gets its own."""
+
+import dataclasses
+import json
+import typing
+from pathlib import Path
+
+from loaderbench.profile.fields import Profile
+from loaderbench.profile.summary import SCHEMA_VERSION
+
+STORED = json.loads((Path(__file__).with_name("profile-1") / "profile.json").read_text())
+
+
+def lost(stored, kind):
+    """The fields of a stored object that its class no longer has."""
+    if isinstance(stored, list):
+        return [name for each in stored for name in lost(each, kind)]
+    owner = next(filter(dataclasses.is_dataclass, (kind, *typing.get_args(kind))), None)
+    if not (owner and isinstance(stored, dict)):
+        return []
+    fields = typing.get_type_hints(owner)
+    return [name for key, value in stored.items() for name in (lost(value, fields[key]) if key in fields else [key])]
+
+
+def test_a_program_that_reads_a_releases_profile_finds_every_field_in_todays():
+    assert (STORED["schema_version"], lost(STORED, Profile)) == (SCHEMA_VERSION, [])
+    assert lost(STORED | {"loaders": [{"renamed": 1}]}, Profile) == ["renamed"]
