@@ -56,7 +56,8 @@ def _end(profile: Profile) -> str:
     if (number := status - 128) in _ENDED_BY_USER:
         return "The script was interrupted"
     cause = signal.strsignal(number) if number in signal.valid_signals() else None
-    return f"The script crashed with status {status}" + f" ({cause})" * bool(cause)
+    verb = "crashed" if status == 1 or cause else "failed"  # 1 is Python's for an exception
+    return f"The script {verb} with status {status}" + f" ({cause})" * bool(cause)
 
 
 def _files(profile: Profile) -> list[str]:
@@ -80,7 +81,9 @@ def _files(profile: Profile) -> list[str]:
 
 def _how_to_race(act: str) -> str:
     if act.startswith("write into"):
-        return "If it only reads that file, open it read-only, as with np.memmap(…, mode='r')."
+        return "If it only reads that file, open it read-only, as with np.memmap(…, mode='r'). Or give it a new one."
+    if act.startswith("run "):
+        return "What that program does to files cannot be seen: to go further, have the script run it less often."
     return "To let it go further, have it save less often, or into a new folder."
 
 
@@ -157,7 +160,7 @@ def _speed(loader: LoaderProfile) -> str:
     parts = [f"{speed} over {_batches(loader.batches)}"] if loader.batches_per_s else []
     parts += [f"a step takes {amount(loader.step_ms)} ms"] if loader.step_ms is not None else []
     if (loader.pause_share or 0) >= 0.01:
-        parts.append(f"validation and saving take {loader.pause_share:.0%} of the time")
+        parts.append(f"validation, saving and other pauses take {loader.pause_share:.0%} of the time")
     parts += [f"{'an' if loader.epochs > 1 else 'the first'} epoch's start {amount(loader.epoch_start_s)} s"]
     if loader.wait_p99_ms and loader.batches > 100:
         parts.append(f"1 wait in 100 is {amount(loader.wait_p99_ms)} ms or more")
@@ -183,7 +186,7 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
         where = "In TrainingArguments" if best.change.startswith("dataloader_") else f"At {best.created_at}"
         when = " from the second epoch on" if "persistent_workers=True" in best.change else ""
         if (loader.pause_share or 0) >= NOTABLE:
-            when += f", which is {_with_pauses(best.gain, loader):.2f}× with its validation and saving"
+            when += f", which is {_with_pauses(best.gain, loader):.2f}× with its pauses"
         said = [f"{where}, set {best.change}: training runs {gain_text(best)} as fast{when}."]
         said += [NEW_RANDOM_STREAM] * ("persistent_workers" in best.change)
         cautions = (each for each in found if each.code in (*WRONG_WITH_WORKERS, "shared_generator", "busy_host"))
@@ -205,9 +208,11 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
         return f"None of {counted(len(profile.race.tried), 'other setting')} was clearly faster. {cheaper}: {ceiling}."
     if profile.problems:
         return " ".join([*profile.problems, *first])
-    is_settled = "--try" in "".join(first) or any(each.code in WRONG_WITH_WORKERS for each in found)
+    is_settled = "--try" in "".join(first) or any(each.code in (*WRONG_WITH_WORKERS, "memory_cache") for each in found)
     can_race = profile.bottleneck == "loader" and loader.settings and not is_settled
-    hint = ["With --try, other settings are measured."] if can_race and profile.command else []
+    hint = (
+        ["With --try, other settings are measured."] if can_race and profile.command and not profile.exit_status else []
+    )
     return " ".join([*first, *hint]) or ("Nothing to change." if profile.bottleneck == "model" else "No finding.")
 
 

@@ -30,11 +30,19 @@ def findings(profile: Profile, loaders: Sequence[Sequence[Seen]], race: Outcome 
     hazards = [*of([wrong_data.repeats, wrong_data.unsharded, wrong_data.shared_file])]
     if race:
         hazards = wrong_data.after_race(hazards, race, loaders[0][0])
+    hazards += of([_memory_cache])
     unfit = {finding.loader for finding in hazards}
     wrong = [*hazards, *of([wrong_data.unequal_ranks, wrong_data.same_order, _memory])]
     slow = [*of([_busy_host, _workers, _late_ranks, _restarts, _short_epochs, _first_start]), *_other_loaders(loaders)]
     slow = [finding for finding in slow if not (finding.code == "too_few_workers" and finding.loader in unfit)]
     return [*wrong, *limits, *slow, *of([wrong_data.shared_generator, _threads, _blocking_copy, _pinning])]
+
+
+def _memory_cache(ranks: Sequence[Seen], _: Profile) -> Found:
+    loader, facts, _recording = worst(ranks)
+    if facts.memory_cache and loader.is_training and (loader.wait_share or 0) >= NOTABLE:
+        figure = f"The dataset keeps its samples in {facts.memory_cache}, so later epochs wait less than the first."
+        yield "memory_cache", figure, "Each worker would fill a copy of its own: fill it before adding any."
 
 
 def _busy_host(ranks: Sequence[Seen], profile: Profile) -> Found:

@@ -1,7 +1,8 @@
-"""What a job that was stopped leaves behind: files, which are listed, and shared memory, which is released."""
+"""What a job that was stopped leaves behind: its files, which are listed, and what its exit would have removed."""
 
 import filecmp
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ def _mapped(pids: Iterable[int]) -> set[int]:
     return inodes
 
 
-def release_shared_memory(paths: Iterable[str]) -> None:
-    for path in paths:
+def remove(paths: Iterable[str]) -> None:
+    for path in map(Path, paths):
         with suppress(OSError):
-            Path(path).unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

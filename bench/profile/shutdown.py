@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from loaderbench.profile.command import Command
-from loaderbench.profile.leftovers import release_shared_memory, shared_memory_of
+from loaderbench.profile.leftovers import remove, shared_memory_of
 from loaderbench.profile.observer import Observer
 from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import Activity, Flag, Journal, Status
@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _TURN_S, _LONGEST_TURN_S = 1.0, 600
 _PATIENCE_S = 15  # for the other ranks, beside some steps
 # How long a process may go without writing a further megabyte before it is taken not to be saving.
-_QUIET_S = {Activity.IDLE: 0.25, Activity.BUSY: 2, Activity.SAVING: 15, Activity.WRITING: 60}
+_QUIET_S = {Activity.IDLE: 0.25, Activity.BUSY: 2, Activity.SAVING: 15, Activity.WRITING: 15}
+_QUIET_JOINED_S = 60  # with a file open in a thread that Python would wait for at exit
 _PROGRESS = 2**20
 _LONGEST_S, _LONGEST_JOINED_S = 60, 600  # in which a thread may begin further files: a daemon, and any other
 _NEWS_S = 5
@@ -37,6 +38,8 @@ class StoppedScript:
         self._command, self._observer, self._folder = command, observer, observer.folder
         self._had_shared_memory = had_shared_memory
         self._ranks: dict[int, Status] = {}  # by pid
+        self._written: dict[int, int] = {}  # bytes, by pid
+        self._marked, self._progressed = -_PROGRESS, 0.0  # their sum when it had last grown by a megabyte, and when
         self._requests, self._next_news = 0, time.monotonic() + _NEWS_S
 
     def finish(self) -> int:
@@ -60,8 +63,8 @@ class StoppedScript:
             frozen = self._command.freeze()
             segments = shared_memory_of(frozen, self._had_shared_memory)
             self._command.kill(frozen)
-            made = {path for path, state in Journal(self._folder).entries().items() if state == Journal.SEGMENT}
-            release_shared_memory(segments | made)
+            made = {path for path, state in Journal(self._folder).entries().items() if state == Journal.TRANSIENT}
+            remove(segments | made)
         return 128 + self._command.interruptions[0] if self._command.interruptions else 0
 
     def _statuses(self) -> dict[int, Status]:
@@ -94,23 +97,23 @@ class StoppedScript:
 
     def _await_saves(self) -> None:
         """Until all processes are idle, or have not written for as long as their activity warrants."""
-        began = progressed = time.monotonic()
-        written: dict[int, int] = {}  # bytes, by pid
-        marked, step_s = 0, self._usual_step_s()
+        began, step_s = time.monotonic(), self._usual_step_s()
         while self._command.wait(0.05) is None and len(self._command.interruptions) < 2:
             statuses, activities, now = self._statuses(), [Activity.IDLE], time.monotonic()
             for process in self._command.processes():
                 with suppress(psutil.Error, AttributeError):  # only Linux counts the bytes
                     activities.append(self._activity(process, statuses.get(process.pid)))
-                    written[process.pid] = process.io_counters().write_chars
-            if (total := sum(written.values())) >= marked + _PROGRESS:
-                marked, progressed = total, now
-            activity = max(activities)
-            quiet_s = _QUIET_S[activity] + 3 * step_s * (activity == Activity.BUSY)
-            if now > (began if activity == Activity.IDLE else progressed) + quiet_s:
+                    self._written[process.pid] = process.io_counters().write_chars
+            if (total := sum(self._written.values())) >= self._marked + _PROGRESS:
+                self._marked, self._progressed = total, now
+            activity, is_joined = max(activities), any(status.exit_would_wait for status in statuses.values())
+            quiet_s = _QUIET_JOINED_S if is_joined and activity == Activity.WRITING else _QUIET_S[activity]
+            quiet_s += 3 * step_s * (activity == Activity.BUSY)
+            # After the flush, the time that an open file has stood still goes on counting.
+            since = self._progressed if activity == Activity.WRITING else max(began, self._progressed)
+            if now > (began if activity == Activity.IDLE else since) + quiet_s:
                 return
             # A thread that saves over and over would never be done. A single file always is.
-            is_joined = any(status.exit_would_wait for status in statuses.values())
             is_late = now > began + (_LONGEST_JOINED_S if is_joined or activity == Activity.WRITING else _LONGEST_S)
             if is_late and not self._observer.control.is_set(Flag.FLUSHING):
                 return

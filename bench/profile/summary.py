@@ -181,10 +181,10 @@ def _problems(observer: Observer, everyone: Sequence[Seen]) -> list[str]:
     if observer.collector.is_full:
         found.append(f"Only the first {MOST_LOADERS} loaders are shown.")
     found += observer.problems
-    if observer.held and everyone and not (options.loader or any(seen.facts.builds_graph for seen in everyone)):
-        totals = everyone[0].recording.totals
-        if totals.first_epoch_ended or totals.batches < 3:  # a pass for the data's mean, or a peek
-            found.append(f"If {everyone[0].loader.name} is not the training loader, name that with --loader FILE:LINE.")
+    is_known = options.loader or any(seen.facts.builds_graph for seen in everyone)
+    if everyone and everyone[0].facts.settings and observer.was_stopped and not is_known:
+        other = "If another loader trains, name that with --loader FILE:LINE."
+        found.append(f"No backward pass was seen, so {everyone[0].loader.name} may not be for training. {other}")
     return found
 
 

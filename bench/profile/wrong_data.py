@@ -26,7 +26,8 @@ def _workers_matter(ranks: Sequence[Seen]) -> bool:
 def unsharded(ranks: Sequence[Seen], _: Profile) -> Found:
     if ranks[0].facts.unsharded and _workers_matter(ranks) and not any(seen.facts.repeats for seen in ranks):
         effect = "each one reads all of it" if ranks[0].workers > 1 else "each further one would repeat all of it"
-        yield "unsharded_stream", f"The dataset's code does not split its data among workers, so {effect}.", _SPLIT
+        figure = f"The dataset's code does not split its data among workers, so {effect}."
+        yield "unsharded_stream", figure, f"{_SPLIT} Only an endless stream of random draws needs no split."
 
 
 def shared_file(ranks: Sequence[Seen], _: Profile) -> Found:

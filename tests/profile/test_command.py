@@ -35,7 +35,7 @@ def test_the_answer_comes_after_a_crash(profiled, end, status):
     done = profiled("", *script(f"train(100, lambda step: step == 9 and {end})"))
     assert (done.status, done.loaders[0]["batches"]) == (status, 10)
     assert "over 10 batches" in done.answer[1]
-    assert done.answer[0].startswith(f"The script crashed with status {status}")
+    assert done.answer[0].startswith(f"The script {'failed' if status == 3 else 'crashed'} with status {status}")
 
 
 def test_a_crash_before_the_first_batch_is_called_one(profiled):

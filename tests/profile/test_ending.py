@@ -7,6 +7,7 @@ from pathlib import Path
 import boto3
 import h5py
 import numpy as np
+import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 import soundfile
@@ -102,6 +103,8 @@ def test_a_pass_before_the_loader_that_was_named_may_rewrite_its_file(stop_of):
         lambda: torchvision.io.image.write_file("old.npy", torch.ones(1, dtype=torch.uint8)),
         lambda: h5py.File("old.npy", "w"),
         lambda: pyarrow.parquet.write_table(pyarrow.table({"a": [1]}), Path("old.npy")),
+        lambda: pyarrow.OSFile("old.npy", "wb"),
+        lambda: pyarrow.dataset.write_dataset(pyarrow.table({"a": [1]}), ".", format="parquet"),
         lambda: soundfile.write("old.npy", np.zeros(9), 8000, format="WAV"),
         lambda: tokenizers.Tokenizer(tokenizers.models.BPE()).save("old.npy"),
     ],

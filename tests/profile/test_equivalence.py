@@ -155,8 +155,34 @@ def test_a_librarys_split_is_found(splits):
     assert may_shard(DataLoader(webdataset.DataPipeline(*stages))) == splits
 
 
+class Noisy(Slow):
+    def __init__(self):
+        super().__init__(20, 0.01)
+        self.for_the_split, self.rng = np.random.default_rng(0), np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0] + self.rng.random()
+
+
 def test_a_generator_that_every_worker_would_copy(clock):
-    dataset = Slow(20, 0.01)
-    dataset.rng = np.random.default_rng(0)
-    (found,) = (each for each in profile_of(DataLoader(dataset), 0.01).findings if each.code == "shared_generator")
-    assert "Slow.rng" in found.figure
+    (found,) = (each for each in profile_of(DataLoader(Noisy()), 0.01).findings if each.code == "shared_generator")
+    assert "Noisy.rng" in found.figure
+
+
+class Keeping(Slow):
+    def __init__(self, store, kept):
+        super().__init__(40, 0.01)
+        self.store, self.kept = store, kept
+
+    def __getitem__(self, index):
+        self.store[index] = self.kept(sample := super().__getitem__(index))
+        return sample
+
+
+@pytest.mark.parametrize(
+    ("store", "kept", "code"),
+    [({}, tuple, "memory_cache"), ([None] * 40, tuple, "memory_cache"), ({}, len, "too_few_workers")],
+    ids=["dict", "list", "only a count"],
+)
+def test_no_worker_is_advised_for_a_dataset_that_keeps_its_samples(clock, store, kept, code):
+    assert codes(profile_of(DataLoader(Keeping(store, kept), 4, shuffle=True), 0.01)) == [code]

@@ -3,15 +3,19 @@
 import ctypes
 import gzip
 import random
+import sqlite3
 import sys
 import uuid
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from loaderbench.profile import shutdown
+from loaderbench.profile.recorder.channel import Activity
 from profiling import TORCH, contents, script
 
 MIXED = Path(__file__).with_name("scripts") / "mixed_saves.py"
@@ -30,6 +34,7 @@ ACTS = {
     "open('runs/last', 'w')": "overwrite runs/last",
     "pathlib.Path('runs/last').write_bytes(b'')": "overwrite runs/last",
     "open('runs/last', 'r+').write('x')": "write into runs/last",
+    "open('runs/last', 'a+').truncate(0)": "write into runs/last",
     "os.truncate('runs/last', 0)": "write into runs/last",
     "os.unlink('runs/last')": "delete runs/last",
     "os.unlink('last', dir_fd=os.open('runs', os.O_RDONLY))": "delete runs/last",
@@ -42,6 +47,9 @@ ACTS = {
     "os.system('KEY=secret rm -r runs')": "run rm",
     "subprocess.run(['cp', 'train.py', 'runs/last'])": "run cp",
     "subprocess.run([sys.executable, '-c', 'open(\"runs/last\", \"w\")'])": "overwrite runs/last",
+    "threading.Thread(target=lambda: [open(f'runs/{name}', 'w').close() for name in ('new', 'last')]).start()": (
+        "overwrite runs/last"
+    ),
     "threading.Thread(target=os.unlink, args=['runs/last']).start()": "delete runs/last",
     "(os.fork() or os.unlink('runs/last'))": "delete runs/last",
 }
@@ -72,7 +80,7 @@ def test_the_job_may_append_and_do_as_it_likes_with_its_own_files_and_the_answer
     text = """
 log = open("runs/log.csv", "a")
 def each(step):
-    print(step, file=log)
+    print(step, file=log), subprocess.check_output(["uname", "-a"])
     pathlib.Path("runs/tmp").write_text(str(step))
     os.replace("runs/tmp", "runs/new")
 train(1000, each)
@@ -87,7 +95,7 @@ train(1000, each)
 def test_what_is_replaced_before_training_is_kept_unless_it_comes_out_the_same(profiled, earlier):
     text = """
 shutil.rmtree("runs/best")
-pathlib.Path("runs/last").write_text("new")
+open("runs/last", "r+").truncate(0)
 pathlib.Path("runs/log.csv").write_text("trained for a week\\n")
 train(1000)
 """
@@ -98,6 +106,45 @@ train(1000)
     )
     assert (done.loaders[0]["batches"], done.files["deleted"]) == (30, ["runs/best/weights"])
     assert f"is kept in {done.files['backups']}." in done.err
+
+
+def test_rows_may_be_added_to_a_database_but_not_changed(profiled):
+    with closing(sqlite3.connect("runs.db", isolation_level=None)) as database:
+        database.execute("CREATE TABLE runs AS SELECT 'earlier' AS name")
+        text = """
+import sqlite3
+run = sqlite3.connect("runs.db", isolation_level=None).execute
+train(99, lambda step: run("INSERT INTO runs VALUES (1)" if step < 2 else "UPDATE runs SET name = 2"))
+"""
+        assert profiled("--try", *script(text)).files["stopped_before"] == "write into runs.db"
+        assert database.execute("SELECT * FROM runs").fetchall() == [("earlier",), (1,), (1,)]
+
+
+def test_the_jobs_lock_and_temporary_folder_go_and_its_monitors_are_not_waited_for(profiled, monkeypatch):
+    monkeypatch.setitem(shutdown._QUIET_S, Activity.SAVING, 10**6)
+    monkeypatch.setitem(shutdown._QUIET_S, Activity.WRITING, 10**6)
+    monkeypatch.setattr(shutdown.StoppedScript, "_tell", lambda *_: None)
+    monkeypatch.setattr(shutdown, "_LONGEST_S", 10**6)
+    text = """
+import tempfile
+os.close(os.open("train.lock", os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+temporary, is_open = tempfile.TemporaryDirectory(dir="."), threading.Event()
+pathlib.Path(temporary.name, "unpacked").touch()
+def monitor():
+    with open("gpu.log", "w") as log:
+        while True:
+            print("busy", file=log), is_open.set(), time.sleep(0.1)
+def heartbeat():
+    while True:
+        pathlib.Path("status").write_text("alive"), time.sleep(0.1)
+for each in (monitor, heartbeat):
+    threading.Thread(target=each, daemon=True).start()
+is_open.wait()
+train(10**6)
+"""
+    done = profiled("--steps 10", *script(text))
+    assert sorted(path.name for path in Path().iterdir()) == ["gpu.log", "out", "status", "train.py"]
+    assert (Path("gpu.log").read_text()[:5], Path("status").read_text(), done.problems) == ("busy\n", "alive", [])
 
 
 def test_a_fault_of_the_recorder_stops_the_script_and_leaves_no_file_unguarded(profiled, earlier):

@@ -90,8 +90,10 @@ for number, _ in enumerate(DataLoader(range(999), None, collate_fn=lambda index:
     step()
     dist.all_reduce(weight.grad)
     print(number, file=log)
-    if number == 11 and sys.argv[1] == "0":
-        torch.save(weight, "model.pt")
+    if number == 11:
+        os.makedirs("sharded", exist_ok=True), torch.save(weight, f"sharded/{sys.argv[1]}"), dist.barrier()
+        if sys.argv[1] == "0":
+            torch.save(weight, "model.pt")
 """
     python = " ".join(script(text, start=TORCH))
     for options in ("--try", "--steps 10"):
@@ -99,7 +101,12 @@ for number, _ in enumerate(DataLoader(range(999), None, collate_fn=lambda index:
         done = profiled(options, "sh", "-c", f"{python} 0 {store} & {python} 1 {store}; wait")
         assert (done.status, done.problems, bool(done.advice)) == (0, [], options == "--try"), done.err
         assert {len(Path(f"{rank}.log").read_text().split()) for rank in "01"} == {12 if done.advice else 10}
-    assert Path("model.pt").read_text() == "trained for a week"
+    assert (Path("model.pt").read_text(), Path("sharded").exists()) == ("trained for a week", False)
+
+
+def test_a_script_that_spawned_workers_would_run_again_is_not_raced(profiled):
+    text = "torch.multiprocessing.set_start_method('spawn')\nfor _ in DataLoader(range(999)):\n    step()"
+    assert 'put it under `if __name__ == "__main__":`' in profiled("--try", *script(text, start=TORCH)).answer[3]
 
 
 @pytest.mark.slow

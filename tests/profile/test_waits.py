@@ -7,6 +7,7 @@ import tracemalloc
 from collections import deque
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from statistics import fmean
 from types import ModuleType, SimpleNamespace
 
@@ -219,7 +220,7 @@ def save(seconds):
         (validate, 0.05, True),
         (save, 0.05, True),
         (lambda s: time.sleep(s), 0.6, True),
-        (lambda s: train([0], s), 0.05, False),
+        (lambda s: (train([0], s), Path("progress.json").write_text("{}")), 0.05, False),
     ],
     ids=["validation", "save", "unknown and long", "a heavier step"],
 )
@@ -235,7 +236,7 @@ def test_validation_and_saving_within_an_epoch_are_not_the_step(clock, monkeypat
     loader, round_s = profile.worst, 0.9 + seconds
     assert (loader.wait_share, loader.pause_share) == approx((0.8 / round_s, is_apart * seconds / round_s))
     assert loader.step_ms == approx(1000 * fmean(step.step_s for step in stand_in)) == approx(10 if is_apart else 15)
-    assert ("validation and saving take" in answer.lines(profile)[1]) == is_apart
+    assert ("other pauses take" in answer.lines(profile)[1]) == is_apart
 
 
 class Blur:

@@ -1,6 +1,7 @@
 """What the script is about to do to a file, from Python's audit events and the common writers that open files in C."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -20,7 +21,14 @@ class Act(NamedTuple):
 
 OVERWRITE, EDIT, APPEND, CREATE = "overwrite", "write into", "append to", "create"
 DELETE, MOVE, UPLOAD, RUN, SHARE = "delete", "move", "change", "run", "share"
-SAVES = (OVERWRITE, EDIT, CREATE, UPLOAD)
+FILL = "fill"  # a folder, with files of any name
+_NOTES = (".json", ".jsonl", ".txt", ".log", ".csv", ".yaml", ".pyc")  # these take no time to write
+
+
+def is_save(act: Act) -> bool:
+    """Whether the time of the step that does this is partly a save's."""
+    is_note = act.path.endswith(_NOTES) or "__pycache__" in act.path
+    return act.verb in (OVERWRITE, EDIT, CREATE, FILL, UPLOAD) and not is_note
 
 
 class Writer(NamedTuple):
@@ -57,14 +65,23 @@ WRITERS = {
     "pyarrow.feather:write_feather": Writer(1, "dest"),
     "pyarrow.csv:write_csv": Writer(1, "output_file"),
     "pyarrow.ipc:RecordBatchFileWriter.__init__": Writer(1, "sink"),
+    "pyarrow.ipc:RecordBatchStreamWriter.__init__": Writer(1, "sink"),
+    "pyarrow:output_stream": Writer(0, "source"),
     "polars:DataFrame.write_csv": Writer(1, "file"),
     "polars:DataFrame.write_parquet": Writer(1, "file"),
     "faiss:write_index": Writer(1),
     "xgboost:Booster.save_model": Writer(1, "fname"),
     "lightgbm:Booster.save_model": Writer(1, "filename"),
 }
+# Compiled classes, which cannot be wrapped. Under `--steps` and `--try` a subclass takes their place.
+CLASSES = {"pyarrow:OSFile": Writer(0, "path", has_mode=True), "cv2:VideoWriter": Writer(0, "filename")}
 _S3_CHANGES = ("PutObject", "CopyObject", "CreateMultipartUpload", "DeleteObject", "DeleteObjects")
-_HARMLESS_PROGRAMS = ("nvidia-smi", "python")  # a Python has the recorder too
+# They only report, or are a Python, which has the recorder too.
+_HARMLESS = re.compile(
+    r"(\S*/)?(python[\d.]*|nvidia-smi|rocm-smi|hostname|uname|date|df|du|free|ls|nproc|ps|echo|squeue"
+    r"|git (--version|rev-parse|describe|status|log|diff|show))( [^>;&`$]*)?"
+)
+_CHANGES_ROWS = re.compile(r"\s*(UPDATE|DELETE|REPLACE|DROP|ALTER|INSERT\s+OR\s+REPLACE|.*DO\s+UPDATE)\b", re.I | re.S)
 
 
 def _of_s3(args: Sequence[Any], _: Mapping[str, Any]) -> Act | None:
@@ -78,6 +95,11 @@ def _of_fsspec(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Act | None:
     return Act(UPLOAD, act.path) if act and act.verb == OVERWRITE else None
 
 
+def _of_dataset(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Act | None:
+    act = Writer(1, "base_dir").act(args, kwargs)
+    return act._replace(verb=FILL) if act and act.verb == OVERWRITE else act
+
+
 def _of_segment(args: Sequence[Any], _: Mapping[str, Any]) -> Act | None:
     return Act(SHARE, f"/dev/shm/{args[0].lstrip('/')}") if args[1:] and args[1] & os.O_EXCL else None
 
@@ -88,6 +110,7 @@ CALLS: dict[str, Callable[[Sequence[Any], Mapping[str, Any]], Act | None]] = {
     "botocore.client:BaseClient._make_api_call": _of_s3,
     "aiobotocore.client:AioBaseClient._make_api_call": _of_s3,
     "fsspec.spec:AbstractBufferedFile.__init__": _of_fsspec,
+    "pyarrow.dataset:write_dataset": _of_dataset,
     "_posixshmem:shm_open": _of_segment,
 }
 
@@ -102,10 +125,17 @@ def _of_open(path: Any, _mode: object, flags: int) -> Act | None:
 def _of_program(words: Any) -> Act | None:
     """What another program does to files cannot be seen. Libraries start compilers and helpers, which are trusted."""
     words = [os.fsdecode(word) for word in ([words] if isinstance(words, str | bytes | os.PathLike) else words)]
-    line = words[2] if words[1:2] == ["-c"] and words[0].endswith("sh") else " ".join(words[:1])
-    program = os.path.basename(next((word for word in line.split() if "=" not in word), "sh"))  # noqa: PTH119
-    is_harmless = program.startswith(_HARMLESS_PROGRAMS) and not set(line) & set(">;&")
-    return None if is_harmless or inspection.is_called_by_library() else Act(RUN, program)
+    is_shell = words[1:2] == ["-c"] and words[0].endswith("sh")
+    line = words[2] if is_shell else " ".join(words[:2] if words[0].endswith("git") else words[:1])
+    if all(_HARMLESS.fullmatch(part.strip()) for part in line.split("|")) or inspection.is_called_by_library():
+        return None
+    return Act(RUN, os.path.basename(next((word for word in line.split() if "=" not in word), "sh")))  # noqa: PTH119
+
+
+def of_statement(database: Any, statement: str) -> Act | None:
+    """To insert a row is to append. Trackers such as MLflow and Optuna change the rows of their own run only."""
+    is_change = _CHANGES_ROWS.match(statement) and not inspection.is_called_by_library()
+    return Act(EDIT, _path(database).removeprefix("file:").partition("?")[0]) if is_change else None
 
 
 def _path(path: Any, folder: int | None = None) -> str:

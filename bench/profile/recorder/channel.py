@@ -60,6 +60,8 @@ class Facts:
     unsharded: bool = False  # an iterable dataset in whose code no split by worker was found
     shared_file: str | None = None  # the dataset reads it through a handle that forked workers share
     shared_generator: str | None = None  # an attribute of the dataset, of which each worker gets the same copy
+    memory_cache: str | None = None  # an attribute in which the dataset keeps the samples that it has loaded
+    lacks_main_guard: bool = False  # a worker that is not forked would run the whole script again
     keeps_epoch: bool = False  # the dataset has a `set_epoch`, which persistent workers would not see
 
     def is_named(self, name: str) -> bool:
@@ -153,7 +155,7 @@ class Flag(IntEnum):
 class Control:
     """Shared memory that exists before the command starts, so that it still works when the disk is full."""
 
-    _FAULT, _SIZE = 16, 1024
+    _HELD_AT, _FAULT, _SIZE = slice(8, 16), 16, 1024
 
     def __init__(self, folder: Path, create: bool = False) -> None:
         self._memory = _mapped(folder / "control", self._SIZE if create else 0)
@@ -163,6 +165,13 @@ class Control:
 
     def is_set(self, flag: Flag) -> bool:
         return self._memory[flag] == 1
+
+    def hold_step(self, began: float) -> None:
+        """A rank was held in the step that began then, so what all ranks have saved since is incomplete."""
+        self._memory[self._HELD_AT] = struct.pack("d", self.held_step() or began)
+
+    def held_step(self) -> float:
+        return float(struct.unpack("d", self._memory[self._HELD_AT])[0])
 
     def report(self, error: BaseException) -> None:
         if not self.fault():
@@ -218,7 +227,7 @@ class Journal:
     OWN = "own"  # it made the file or replaced all of it, so the contents are its own
     CHANGED = "changed"  # it added to an earlier file, or moved one here
     DELETED = "deleted"  # an earlier file
-    SEGMENT = "segment"  # of shared memory, which it made
+    TRANSIENT = "transient"  # its shared memory, a lock or a temporary folder, which its exit would have removed
 
     def __init__(self, folder: Path) -> None:
         self._path, self._read, self._lock = folder / "journal", 0, threading.Lock()

@@ -1,9 +1,9 @@
 """Whose time counts: the host's, or that of a GPU, which does a step after the host has moved on."""
 
+import os
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from loaderbench.profile.recorder.channel import HostStep
@@ -92,7 +92,10 @@ class Usage(NamedTuple):
     def now(cls) -> "Usage":
         queued_s = 0.0
         with suppress(OSError):  # not Linux
-            queued_s = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+            descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)  # far quicker than a file object
+            text = os.read(descriptor, 128)
+            os.close(descriptor)
+            queued_s = int(text.split()[1]) / 1e9
         return cls(time.monotonic(), time.thread_time(), queued_s, time.process_time())
 
     def since(self, earlier: "Usage") -> HostStep:

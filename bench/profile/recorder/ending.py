@@ -91,7 +91,8 @@ class Ending:
         """Returns only if the act may be done."""
         if (act.verb == RUN and in_loader) or not (found := guard.resolved(act)):  # datasets run decoders
             return
-        is_training = in_loader or self._control.is_set(Flag.TRAINING) or self._is_in_first_step()
+        has_begun = in_loader or self._control.is_set(Flag.TRAINING)
+        is_training = has_begun or (act.verb != RUN and self._is_in_first_step())
         for risk in self._guard.at_risk(found) if self._options.race else ():
             if is_training or not self._options.backups:
                 self._hold(risk, in_loader=in_loader)
@@ -103,7 +104,7 @@ class Ending:
                 self._hold(risk, f", of which no copy could be kept ({error.strerror or error})")
         if self._control.is_set(Flag.FLUSHING) and found.verb != MOVE:  # a move completes a save
             self.stopper.park()
-        self._guard.note(found, is_training or threading.current_thread() is not threading.main_thread())
+        self._guard.note(found, is_training or found.verb == DELETE, in_loader)
 
     def _begin_training(self) -> None:
         if not self._has_begun:
@@ -152,7 +153,11 @@ class Ending:
         is_loop = not in_loader and (self._is_loop_thread() or threading.current_thread() is threading.main_thread())
         for meter in self._loaders if is_loop else ():
             meter.look_for_training()
-        self._guard.undo_save(threading.get_ident(), whole=is_loop)
+        # A thread that only saves has no steps, so all that it has made counts as the unfinished save.
+        began = self._guard.step_began.get(threading.get_ident(), 0.0)
+        self._guard.undo_save(threading.get_ident(), began)
+        if began and not in_loader:
+            self._control.hold_step(began)
         self.stopper.park(held=f"{risk.verb} {risk.path}{reason}", is_loop=is_loop)
 
     def _stop(self, meter: Meter | None) -> NoReturn:

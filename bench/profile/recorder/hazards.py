@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import sys
+import traceback
 import zlib
 from collections import deque
 from collections.abc import Iterator
@@ -25,9 +26,37 @@ def describe(loader: Any, facts: Facts) -> None:
     """Fills in what the dataset's code and attributes show."""
     facts.unsharded = facts.is_iterable and not may_shard(loader)
     facts.keeps_epoch = any(map(_keeps_epoch, inspection.nested_datasets(loader.dataset)))
+    facts.lacks_main_guard = not (loader.num_workers or forks(loader) or _has_main_guard())
     generators = (name for name, value in inspection.attributes(loader.dataset) if _is_generator(value))
+    generators = (name for name in generators if name.partition(".")[2] in _names_after_init(loader.dataset))
     if (name := next(generators, None)) and "get_worker_info" not in _names(loader.dataset, loader.worker_init_fn):
         facts.shared_generator = name
+
+
+def _has_main_guard() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "__main__")
+    return all("__main__" in frame.f_code.co_consts for frame in frames if frame.f_code.co_name == "<module>")
+
+
+def _names_after_init(dataset: Any) -> set[str]:
+    classes = [cls for each in inspection.nested_datasets(dataset) for cls in type(each).__mro__]
+    methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
+    return {name for method in methods if type(method) is FunctionType for name in _code_names(method.__code__)}
+
+
+def kept_samples(dataset: Any) -> dict[str, int]:
+    """How many objects each container or `functools.cache` of the dataset holds, apart from numbers and text."""
+    counts = {}
+    for name, value in inspection.attributes(dataset):
+        if type(value) is list and any(each is None for each in value[:_MOST_ITEMS]):  # to be filled in
+            counts[name] = sum(each is not None for each in value)
+        elif issubclass(type(value), dict | list):
+            latest: Any = next(reversed(value.values() if isinstance(value, dict) else value), [])
+            counts[name] = 0 if isinstance(latest, Number | str) else len(value)
+    for cls in map(type, inspection.nested_datasets(dataset)):
+        caches = {name: member for name, member in vars(cls).items() if hasattr(type(member), "cache_info")}
+        counts |= {f"{cls.__name__}.{name}": cache.cache_info().currsize for name, cache in caches.items()}
+    return counts
 
 
 def _keeps_epoch(dataset: Any) -> bool:

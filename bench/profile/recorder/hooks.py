@@ -111,6 +111,13 @@ class Recorder:
         wrappers |= {target: partial(self._write, read) for target, read in acts.CALLS.items()}
         for target, around in wrappers.items():
             self._when_there(target, partial(self._patches.wrap, around=around))
+        for target, writer in acts.CLASSES.items() if self._options.steps else ():
+            self._when_there(target, partial(self._patches.wrap_class, before=partial(self._call, writer.act)))
+        if self._options.race:
+            self._when_there("builtins:open", partial(self._patches.wrap_builtin, around=self._open_file))
+            for alias in ("io:open", "_io:open"):  # pickle finds it under these names
+                self._when_there(alias, lambda module, name: self._patches.set(module, name, open))
+            self._when_there("_sqlite3:connect", partial(self._patches.wrap_builtin, around=self._connect))
         # Or torch.compile would trace these wrappers, and compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
         acts.listen()
@@ -130,9 +137,7 @@ class Recorder:
         atexit.unregister(self._read_steps)
 
     def _attend(self) -> None:
-        if self._is_racing():
-            sandbox.discard_appends()
-        elif self._ending and self._for_good:
+        if self._ending and self._for_good:
             self._ending.stopper.start()
 
     def _read_steps(self) -> None:
@@ -278,8 +283,26 @@ class Recorder:
         return batch
 
     def _write(self, read: Callable[..., Act | None], original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._act(read, (args, kwargs))
+        self._call(read, args, kwargs)
         return original(*args, **kwargs)
+
+    def _call(self, read: Callable[..., Act | None], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._act(read, (args, kwargs))
+
+    def _open_file(self, original: Function, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(mode, str) or "a" not in mode or str(file).startswith(str(self._folder)):
+            return original(file, mode, *args, **kwargs)
+        is_discarded = self._is_racing() and "+" not in mode  # so that a dataset that only logs can be raced
+        opened = original(os.devnull if is_discarded else file, mode, *args, **kwargs)
+        # A file object's own `truncate` raises no audit event.
+        raw: Any = getattr(buffer := getattr(opened, "buffer", opened), "raw", buffer)
+        raw.truncate = partial(_truncate, raw.fileno())
+        return opened
+
+    def _connect(self, original: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
+        connection = original(database, *args, **kwargs)
+        connection.set_trace_callback(lambda statement: self._act(acts.of_statement, (database, statement)))
+        return connection
 
     def _act(self, read: Callable[..., Act | None], arguments: Sequence[Any]) -> None:
         """Before the script, or the race, does anything to a file."""
@@ -296,7 +319,7 @@ class Recorder:
         if in_race:
             sandbox.refuse(act)
             return
-        if act.verb in acts.SAVES and "__pycache__" not in act.path:
+        if acts.is_save(act):
             self._interrupt_steps()
         if ending:
             inside.act = True
@@ -391,6 +414,11 @@ class _Iterator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterator"), name)
+
+
+def _truncate(descriptor: int, size: int | None = None) -> int:
+    os.ftruncate(descriptor, size := os.lseek(descriptor, 0, os.SEEK_CUR) if size is None else size)
+    return size
 
 
 def _up_to_definition(cls: type, name: str) -> Iterator[type]:

@@ -16,6 +16,7 @@ from loaderbench.timing.counting import Batching, counter
 Span = tuple[Clock, Any, Any]  # two marks of one clock
 _EACH_AT_FIRST, _THEN_EVERY_S = 32, 0.2  # after a step the caches are cold, so adding up many at once is far cheaper
 _HANDLE_BATCHES = 100  # in which it is seen whether the dataset reads through a shared handle
+_CACHE_BATCHES = 4  # in which it is seen whether the dataset keeps its samples
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ class Meter:
         self.host = HostStep()  # the sum of its steps, with `times_host`
         self._training, self._times_host = training, times_host
         self._copies: list[Span] = []
+        self._kept: tuple[Any, dict[str, int]] | None = None  # the dataset, and what it held after its first batch
         self._watches_handles = bool(self.handles.files)
         self._folder, self._ring = folder, Ring(folder / f"{key}.ring", create=True)
         self._unread: deque[Batch] = deque()
@@ -79,11 +81,13 @@ class Meter:
         # A single batch is a peek at the data, unless it goes on: then each step calls next(iter(loader)).
         self._peeks = self._peeks + 1 if latest and latest.batches == 1 and latest.in_step else 0
         if latest and latest.in_step and self._peeks > 1 and latest.in_step.clock is opening[0]:
+            self._end_host_step(latest)
             self._end_step(latest, opening[1])
         waits, self._shutdown = [*self._shutdown, opening], []
         return Epoch(self, loader, waits)
 
     def ask(self, epoch: Epoch) -> None:
+        self._end_host_step(epoch)  # before the mark, or reading the clocks would count as waiting
         epoch.asked = self.clock.mark()
         if epoch.in_step:
             self._end_step(epoch, epoch.asked if epoch.in_step.clock is self.clock else epoch.in_step.clock.mark())
@@ -126,6 +130,8 @@ class Meter:
             self._learn(repeats=repeats or self.facts.repeats)
         if self._watches_handles:
             self._look_at_handles()
+        if self._kept and totals.batches == _CACHE_BATCHES:
+            self._look_for_cache(*self._kept)
         self._position = self._training_position()
         if totals.batches <= _EACH_AT_FIRST or now >= self._due:
             self._due = now + _THEN_EVERY_S
@@ -193,12 +199,19 @@ class Meter:
             self._learn(shared_file=file.path)
         self._watches_handles = not file and self.totals.batches < _HANDLE_BATCHES
 
+    def _look_for_cache(self, dataset: Any, before: dict[str, int]) -> None:
+        least, self._kept = max(_CACHE_BATCHES, self.totals.samples) / 2, None
+        grown = (name for name, count in hazards.kept_samples(dataset).items() if count - before.get(name, 0) >= least)
+        self._learn(memory_cache=next(grown, None))
+
+    def _end_host_step(self, epoch: Epoch) -> None:
+        if (batch := epoch.in_step) and batch.usage:
+            batch.host = Usage.now().since(batch.usage)
+            self.host = HostStep(*map(sum, zip(self.host, batch.host, strict=True)))
+
     def _end_step(self, epoch: Epoch, mark: Any) -> None:
         if (batch := epoch.in_step) is None:
             return
-        if batch.usage:
-            batch.host = Usage.now().since(batch.usage)
-            self.host = HostStep(*map(sum, zip(self.host, batch.host, strict=True)))
         batch.ended, batch.trained, epoch.in_step = mark, self.look_for_training(), None
         self._unread.append(batch)
 
@@ -212,6 +225,7 @@ class Meter:
             inspection.describe(loader, facts)
             if facts.settings:
                 hazards.describe(inner, facts)
+                self._kept = None if inner.num_workers else (inner.dataset, hazards.kept_samples(inner.dataset))
             self._watches_handles &= bool(facts.settings) and hazards.forks(inner)
             channel.write(self._folder / f"{self.key}.loader", facts)
         if len(self._orders) < 2 and not self._peeks and (order := inspection.sampler_order(loader)):

@@ -36,6 +36,20 @@ class Patches:
 
         self.set(owner, name, _Method(wrapper, original) if isinstance(owner, type) else wrapper)
 
+    def wrap_builtin(self, owner: Any, name: str, around: Function) -> None:
+        """Like the built-in function, the wrapper does not become a method where a class holds it."""
+        self.set(owner, name, _Builtin(around, getattr(owner, name)))
+
+    def wrap_class(self, owner: Any, name: str, before: Function) -> None:
+        """`before` is given the arguments of each new instance of a compiled class."""
+        original = getattr(owner, name)
+
+        def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            before(args, kwargs)
+            return original.__new__(cls, *args, **kwargs)
+
+        self.set(owner, name, _Like(name, (original,), {"__new__": new, "__module__": original.__module__}))
+
     def undo(self) -> None:
         while self._originals:
             (owner, name), original = self._originals.popitem()
@@ -59,6 +73,25 @@ class _Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)
+
+
+class _Builtin:
+    def __init__(self, around: Function, original: Function) -> None:
+        self._around, self._original = around, original
+        functools.update_wrapper(self, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+class _Like(type):
+    """Of a subclass that stands in for its base."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.__mro__[1])
 
 
 class ImportWatcher:

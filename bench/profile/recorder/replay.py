@@ -58,6 +58,10 @@ def _obstacle(loader: Any, facts: Facts) -> str | None:
         return "its workers repeat one another's data, so more of them would only seem faster"
     if settings_of(loader) is None:
         return f"{facts.kind} is not a DataLoader"
+    if facts.memory_cache:
+        return "the dataset keeps its samples in memory, so its first steps do not stand for later epochs"
+    if facts.lacks_main_guard:
+        return 'each worker would run the whole script again: put it under `if __name__ == "__main__":`'
     if facts.shared_file and loader.num_workers > 1:
         return "its workers share a position in a file, so its own samples cannot be relied on"
     owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))

@@ -1,8 +1,6 @@
 """The race writes nothing. Its settings may be wrong for the dataset, and so would be what that then saved."""
 
-import builtins
 import ctypes
-import io
 import mmap
 import os
 import struct
@@ -35,23 +33,11 @@ def refuse(act: Act) -> None:
 
 
 @cache
-def discard_appends() -> None:
-    """A dataset that only logs can still be raced."""
-    original = io.open
-
-    def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return original(os.devnull if "a" in mode and "+" not in mode else file, mode, *args, **kwargs)
-
-    builtins.open = io.open = open_
-
-
-@cache
 def seal(folder: Path) -> None:
     """Closes the ways of writing that raise no audit event, for this thread and the processes that it starts."""
     sockets = sys.modules["multiprocessing.util"].get_temp_dir()  # before TMPDIR grows: a socket's path must be short
     (temporary := folder / "tmp").mkdir(exist_ok=True)
     tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
-    discard_appends()
     if sys.platform != "linux":
         return
 

@@ -80,6 +80,9 @@ class Stopper:
         try:
             self._await_saves()
             warnings.simplefilter("ignore")
+            for thread in list(self._guard.step_began) if (since := self._control.held_step()) else ():
+                self._guard.undo_save(thread, since)
+            self._guard.note_temporary_folders()
             buffers.flush(self._guard.opened, keep_open=set(self._report().unfinished))
             racer = self._find_racer()
             while self._report(racer, flushed=True).activity == Activity.WRITING and self._has_profiler():
@@ -104,11 +107,15 @@ class Stopper:
         frames = {thread: frame for thread, frame in sys._current_frames().items() if thread not in self.own_threads}
         alive = frames.keys() - self._parked
         running = {each for each in alive if not any(part in frames[each].f_code.co_filename for part in _WAITING)}
-        joined = {each.ident for each in threading.enumerate() if not each.daemon} - {threading.main_thread().ident}
+        main = threading.main_thread().ident
+        if main in running and frames[main].f_code.co_filename.endswith("/distributed_c10d.py"):
+            running.remove(main)  # it waits for another rank
+        joined = {each.ident for each in threading.enumerate() if not each.daemon} - {main}
         recent = {thread: set(paths) for thread, paths in list(self._guard.recent.items()) if thread in alive}
         held = {file.path for file in descriptors.open_files() if file.access != os.O_RDONLY}
         unfinished = held & set[str]().union(*(recent.get(thread, ()) for thread in running))
-        saving = running & (recent.keys() | joined) | {thread for thread in recent if recent[thread] & held}
+        changing = {thread for thread in recent if not self._guard.is_heartbeat(thread)}
+        saving = running & (changing | joined) | {thread for thread in recent if recent[thread] & held}
         if unfinished:
             activity = Activity.WRITING
         elif saving or (running and held & set(self.handed_on)):
