@@ -33,7 +33,7 @@ class Command:
         except OSError as error:
             raise UsageError(f"Cannot run {words[0]!r} ({error.strerror}).") from None
         self.pid = self._process.pid
-        self.interruptions: list[int] = []  # the signals that were meant to end it, since `keep_signals`
+        self.interruptions: list[int] = []  # the signals that were meant to end it
         self._signals, self._probe, self._passes_on = signals, _start_probe(), True
 
     def wait(self, seconds: float) -> int | None:
@@ -48,6 +48,8 @@ class Command:
     def keep_signals(self) -> None:
         """The script has stopped, and its handlers must not run."""
         self._passes_on = False
+        # One that the script answered by saving still means that no race is wanted.
+        self.interruptions = [number for number in self.interruptions if number in (signal.SIGINT, signal.SIGTERM)][:1]
 
     def processes(self) -> list[psutil.Process]:
         """Those that have not ended."""
@@ -83,11 +85,9 @@ class Command:
         if is_for_group := self._probe.returncode is not None:
             self._probe.communicate()
             self._probe = _start_probe()
-        for number in numbers:
-            if not self._passes_on:
-                self.interruptions += [number] * (number in _ENDING)
-            elif not is_for_group:
-                self._process.send_signal(number)
+        self.interruptions += [number for number in numbers if number in _ENDING]
+        for number in numbers if self._passes_on and not is_for_group else ():
+            self._process.send_signal(number)
         if signal.SIGTSTP in numbers:
             time.sleep(0.2)
             if [_status(process) for process in self.processes()[:1]] == [psutil.STATUS_STOPPED]:

@@ -99,6 +99,17 @@ train(10**6, lambda step: print("ready", flush=True) if step == 5 else os.path.e
     assert (process.communicate(timeout=300)[0], process.returncode) == ("", 3)
 
 
+def test_ctrl_c_in_a_script_that_then_saves_keeps_the_earlier_file_and_starts_no_race(tmp_path):
+    (tmp_path / "last").write_text("trained for a week")
+    text = "try:\n    train(10**6, lambda step: step == 5 and print(flush=True))\nfinally:\n    open('last', 'w')"
+    process = start(f"profile --try --steps 999999 --out out -- {' '.join(script(text, tmp_path))}", tmp_path)
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGINT)
+    err = process.communicate(timeout=300)[1]
+    assert (process.returncode, (tmp_path / "last").read_text()) == (130, "trained for a week")
+    assert "Nothing was raced: it was interrupted." in err
+
+
 @pytest.mark.slow
 def test_the_race_tells_its_progress_and_ctrl_c_keeps_what_it_has_measured(tmp_path):
     text = "for _ in DataLoader(range(99999), None, collate_fn=lambda index: time.sleep(0.1) or index):\n    step()"

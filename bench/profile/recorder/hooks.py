@@ -333,13 +333,14 @@ class Recorder:
     def _note_backward(self, outputs: Any) -> None:
         loss = outputs[0] if outputs else None
         is_traced = type(loss).__name__ in ("FakeTensor", "FunctionalTensor")  # by torch.compile
-        # Activation checkpointing runs further passes within one.
-        if hasattr(loss, "device") and not is_traced and sys.modules["torch"]._C._current_graph_task_id() < 0:
-            self._note_pass(loss.device)  # type: ignore[union-attr]
+        if loss is not None and hasattr(loss, "device") and not is_traced:
+            self._note_pass(loss.device)
 
     def _note_pass(self, device: Any) -> None:
-        cuda = sys.modules["torch"].cuda
-        if cuda.is_initialized() and cuda.is_current_stream_capturing():  # it is only recorded, for a CUDA graph
+        torch = sys.modules["torch"]
+        if torch._C._current_graph_task_id() >= 0:  # within another pass, as with activation checkpointing
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # only recorded, for a CUDA graph
             return
         self._training.add(device)
         if self._ending:
