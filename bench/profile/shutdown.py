@@ -97,7 +97,8 @@ class StoppedScript:
 
     def _await_saves(self) -> None:
         """Until all processes are idle, or have not written for as long as their activity warrants."""
-        began, step_s = time.monotonic(), self._usual_step_s()
+        began = active = time.monotonic()
+        step_s = self._usual_step_s()
         while self._command.wait(0.05) is None and len(self._command.interruptions) < 2:
             statuses, activities, now = self._statuses(), [Activity.IDLE], time.monotonic()
             for process in self._command.processes():
@@ -111,7 +112,8 @@ class StoppedScript:
             quiet_s += 3 * step_s * (activity == Activity.BUSY)
             # After the flush, the time that an open file has stood still goes on counting.
             since = self._progressed if activity == Activity.WRITING else max(began, self._progressed)
-            if now > (began if activity == Activity.IDLE else since) + quiet_s:
+            active = now if activity > Activity.IDLE else active  # a save may be on its way to another process
+            if now > (active if activity == Activity.IDLE else since) + quiet_s:
                 return
             # A thread that saves over and over would never be done. A single file always is.
             is_late = now > began + (_LONGEST_JOINED_S if is_joined or activity == Activity.WRITING else _LONGEST_S)

@@ -186,6 +186,7 @@ train(1000, each)
         "threading.Thread(target=save).start()",
         "threading.Thread(target=save, daemon=True).start()",
         "pool.submit(save)",
+        "threading.Thread(target=save, args=[threading.Event().wait]).start()",
         "multiprocessing.get_context('fork').Process(target=save).start()",
         "subprocess.Popen(['sh', '-c', '(printf 1; sleep 1; printf 2) > a; sleep 1; printf 12 > b'])",
     ],
@@ -194,11 +195,11 @@ def test_a_save_that_is_under_way_elsewhere_finishes(profiled, start):
     text = f"""
 import concurrent.futures, multiprocessing
 pool = concurrent.futures.ThreadPoolExecutor()
-def save():
+def save(pause=time.sleep):
     for name in "ab":
         with open("tmp", "w", 1) as file:
-            file.write("1"), time.sleep(0.4), file.write("2")
-        os.replace("tmp", name), time.sleep(0.4)
+            file.write("1"), pause(0.4), file.write("2")
+        os.replace("tmp", name), pause(0.4)
 train(1000, lambda step: step == 9 and {start})
 """
     done = profiled("--steps 10", *script(text))

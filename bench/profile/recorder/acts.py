@@ -2,9 +2,7 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder import inspection
@@ -149,7 +147,7 @@ def _of_link(_source: object, path: Any, *folders: int) -> Act:
     return Act(CREATE, _path(path, folders[-1]))
 
 
-_EVENTS: dict[str, Callable[..., Act | None]] = {
+EVENTS: dict[str, Callable[..., Act | None]] = {
     "open": _of_open,
     "os.truncate": lambda path, _: Act(EDIT, _path(path)),
     "os.remove": lambda path, folder: Act(DELETE, _path(path, folder)),
@@ -162,17 +160,3 @@ _EVENTS: dict[str, Callable[..., Act | None]] = {
     "os.posix_spawn": lambda _, words, __: _of_program(words),
     "os.system": lambda line: _of_program(["sh", "-c", line]),
 }
-listeners: list[Callable[[Callable[..., Act | None], Sequence[Any]], None]] = []
-
-
-@cache
-def listen() -> None:
-    """An audit hook can never be removed, so there is one, for whichever `listeners` there are."""
-    events, present = _EVENTS, listeners
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events:
-            for listener in present:
-                listener(events[event], arguments)
-
-    sys.addaudithook(audit)

@@ -124,7 +124,7 @@ class Activity(IntEnum):
     """What a process that is being stopped still does."""
 
     IDLE = 0
-    BUSY = 1  # a thread runs or sleeps, with no sign of a save
+    BUSY = 1  # a thread runs with no sign of a save, or has saved and now waits
     SAVING = 2  # such a thread has changed files, or Python would wait for it at exit
     WRITING = 3  # and it has one of them open
 

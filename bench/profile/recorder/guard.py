@@ -70,10 +70,9 @@ class Guard:
     def __init__(self, folder: Path) -> None:
         self._journal = Journal(folder)
         self.opened: set[str] = set()  # by this process, to write them
-        self.recent: defaultdict[int, Counter[str]] = defaultdict(
-            Counter
-        )  # by thread: the acts on each path, in a save
-        self._deleting: set[int] = set()  # the threads whose latest act that was
+        # By thread: how often it has acted on each path, in what may be a save that goes on.
+        self.recent: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._deleting: set[int] = set()  # the threads whose latest act was to delete
         self._created: defaultdict[int, deque[tuple[float, str]]] = defaultdict(lambda: deque(maxlen=_MOST_CREATED))
         self.step_began: dict[int, float] = {}  # of each thread that takes steps
         self._edited: set[str] = set()  # earlier files that were opened to be written in place
@@ -134,11 +133,9 @@ class Guard:
 
     def note_temporary_folders(self) -> None:
         """Those of `TemporaryDirectory`, which would have been removed at exit."""
-        entries = list(weakref.finalize._registry.values())  # type: ignore[attr-defined]
-        for entry in (
-            each for each in entries if getattr(each.func, "__qualname__", "") == "TemporaryDirectory._cleanup"
-        ):
-            if self._journal.entries().get(path := os.path.realpath(entry.args[0])) == Journal.OWN:
+        for finalizer in list(weakref.finalize._registry.values()):  # type: ignore[attr-defined]
+            is_temporary = getattr(finalizer.func, "__qualname__", "") == "TemporaryDirectory._cleanup"
+            if is_temporary and self._journal.entries().get(path := os.path.realpath(finalizer.args[0])) == Journal.OWN:
                 self._journal.add(path, Journal.TRANSIENT)
 
     def is_heartbeat(self, thread: int) -> bool:

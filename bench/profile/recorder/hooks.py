@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from pathlib import Path
@@ -19,6 +19,7 @@ from loaderbench.profile.recorder.acts import Act
 from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Facts, Flag, Options
 from loaderbench.profile.recorder.clocks import Training
 from loaderbench.profile.recorder.ending import Ending
+from loaderbench.profile.recorder.file_hooks import FileHooks
 from loaderbench.profile.recorder.inspection import Origin
 from loaderbench.profile.recorder.meter import Epoch, Meter
 from loaderbench.profile.recorder.patching import Function, ImportWatcher, Patches
@@ -79,6 +80,7 @@ class Recorder:
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options, self._is_on = folder, options, False
         self._control, self._patches, self._inside = Control(folder), Patches(), _Inside()
+        self._files = FileHooks(folder, self._control, self._act)
         self._origins: _Notes[Origin] = _Notes()  # by loader
         self._places: set[str] = set()  # at which loaders were made
         self._inherited: list[object] = []
@@ -108,20 +110,11 @@ class Recorder:
             self._when_there(target, lambda module, name: self._watch_family(getattr(module, name)))
         wrappers: dict[str, Function] = {_BACKWARD: self._backward, _REPLAY: self._replay, _COPY: self._copy}
         wrappers |= dict.fromkeys(_FETCHERS, self._fetch)
-        wrappers |= {target: partial(self._write, read) for target, read in acts.CALLS.items()}
         for target, around in wrappers.items():
             self._when_there(target, partial(self._patches.wrap, around=around))
-        for target, writer in acts.CLASSES.items() if self._options.steps else ():
-            self._when_there(target, partial(self._patches.wrap_class, before=partial(self._call, writer.act)))
-        if self._options.race:
-            self._when_there("builtins:open", partial(self._patches.wrap_builtin, around=self._open_file))
-            for alias in ("io:open", "_io:open"):  # pickle finds it under these names
-                self._when_there(alias, lambda module, name: self._patches.set(module, name, open))
-            self._when_there("_sqlite3:connect", partial(self._patches.wrap_builtin, around=self._connect))
+        self._files.install(self._options, self._patches, self._when_there)
         # Or torch.compile would trace these wrappers, and compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
-        acts.listen()
-        acts.listeners.append(self._act)
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._read_steps)
         self._attend()
@@ -130,7 +123,7 @@ class Recorder:
         self._read_steps()
         self._is_on = False
         self._imports.close()
-        acts.listeners.remove(self._act)
+        self._files.remove()
         with suppress(AttributeError):  # a library has taken a patch away already
             self._patches.undo()
         self._forget()
@@ -282,42 +275,13 @@ class Recorder:
             self._safely(meter.copied, began, not kwargs.get("non_blocking"))
         return batch
 
-    def _write(self, read: Callable[..., Act | None], original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._call(read, args, kwargs)
-        return original(*args, **kwargs)
-
-    def _call(self, read: Callable[..., Act | None], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._act(read, (args, kwargs))
-
-    def _open_file(self, original: Function, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(mode, str) or "a" not in mode or str(file).startswith(str(self._folder)):
-            return original(file, mode, *args, **kwargs)
-        is_discarded = self._is_racing() and "+" not in mode  # so that a dataset that only logs can be raced
-        opened = original(os.devnull if is_discarded else file, mode, *args, **kwargs)
-        # A file object's own `truncate` raises no audit event.
-        raw: Any = getattr(buffer := getattr(opened, "buffer", opened), "raw", buffer)
-        raw.truncate = partial(_truncate, raw.fileno())
-        return opened
-
-    def _connect(self, original: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
-        connection = original(database, *args, **kwargs)
-        connection.set_trace_callback(lambda statement: self._act(acts.of_statement, (database, statement)))
-        return connection
-
-    def _act(self, read: Callable[..., Act | None], arguments: Sequence[Any]) -> None:
+    def _act(self, act: Act) -> None:
         """Before the script, or the race, does anything to a file."""
         inside, ending, thread = self._inside, self._ending, threading.get_ident()
-        in_race = self._is_racing() and not (ending and thread in ending.stopper.script_threads)
-        if not in_race and (inside.act or not self._is_on or (ending and thread in ending.stopper.own_threads)):
-            return
-        try:
-            act = read(*arguments)
-        except (OSError, TypeError, ValueError):  # no path, for which the script gets the usual error
-            return
-        if act is None or act.path.startswith(str(self._folder)) or "\0" in act.path + act.target:
-            return
-        if in_race:
+        if self._is_racing() and not (ending and thread in ending.stopper.script_threads):
             sandbox.refuse(act)
+            return
+        if inside.act or not self._is_on or (ending and thread in ending.stopper.own_threads):
             return
         if acts.is_save(act):
             self._interrupt_steps()
@@ -415,11 +379,6 @@ class _Iterator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterator"), name)
-
-
-def _truncate(descriptor: int, size: int | None = None) -> int:
-    os.ftruncate(descriptor, size := os.lseek(descriptor, 0, os.SEEK_CUR) if size is None else size)
-    return size
 
 
 def _up_to_definition(cls: type, name: str) -> Iterator[type]:

@@ -121,7 +121,7 @@ class Stopper:
         elif saving or (running and held & set(self.handed_on)):
             activity = Activity.SAVING
         else:
-            activity = Activity.BUSY if running else Activity.IDLE
+            activity = Activity.BUSY if running or changing else Activity.IDLE
         status = Status(
             key=racer.key if racer else None,
             obstacle=racer.obstacle if racer else None,
