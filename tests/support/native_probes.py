@@ -19,7 +19,6 @@ from loaderbench.datasets.image.record import SCHEMAS, Record
 from loaderbench.datasets.prepared import write_prepared
 from loaderbench.loaders.registry import find_adapter
 from specs import ids, written
-from tiny import records
 
 TARGET = Size(24, 40)
 
@@ -62,7 +61,7 @@ def worst_difference(name, root, transform):
         for batch in loader:
             assert batch["image"].is_contiguous()
             for id, image in zip(batch["id"].tolist(), batch["image"], strict=True):
-                expected = tiny.sample(spec.work, id, records(data)[id].image)["image"]
+                expected = tiny.sample(spec.work, id, data[id].image)["image"]
                 differences.append(float(((image - expected).abs().numpy() * std * 255).mean((1, 2)).max()))
     assert len(differences) == len(data)
     return max(differences)

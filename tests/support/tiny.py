@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from loaderbench.datasets.image.record import SCHEMAS, Record
+from loaderbench.datasets.image.record import NO_BOXES, NO_LABELS, SCHEMAS, Record
 from loaderbench.datasets.prepared import write_prepared
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel"]
@@ -47,5 +47,5 @@ def records(data):
     return [data.manifest.record(id, data.payload(id)) for id in range(len(data))]
 
 
-def sample(work, id, image, label=-1, boxes=None, box_labels=None):
+def sample(work, id, image, label=-1, boxes=NO_BOXES, box_labels=NO_LABELS):
     return work.process({"id": id, "image": image, "label": label, "boxes": boxes, "box_labels": box_labels})

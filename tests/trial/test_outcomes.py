@@ -13,7 +13,8 @@ def test_a_row_has_its_figures_and_a_trace_that_gives_them(trials, results):
     trace = results.trace(row["trial_id"])
     assert (row["status"], row["timed_as"], row["duplicates"]) == ("ok", "steady", 0)
     assert trace["samples"][trace["in_window"]].sum() == row["samples"]
-    assert (trace["done"] - trace["asked"])[trace["in_window"]].sum() == pytest.approx(row["seconds"])
+    # From one step's end to the next, since the protocol may take microseconds between two of them.
+    assert (trace["done"][1:] - trace["done"][:-1])[trace["in_window"][1:]].sum() == pytest.approx(row["seconds"])
     assert row["samples_per_s"] == pytest.approx(row["samples"] / row["seconds"])
     assert row["total_s"] > row["seconds"] + row["init_s"]
     assert 0 < row["utilization"] <= 1
