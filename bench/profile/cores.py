@@ -1,6 +1,7 @@
 """Whether loading lacks cores, or storage, or is held up by other programs."""
 
 from loaderbench.profile.fields import LoaderProfile
+from loaderbench.profile.job import NOTABLE
 from loaderbench.profile.resources import Resources
 
 _OTHERS_SHARE, _IDLE_SHARE = 0.2, 0.2  # of the cores
@@ -30,8 +31,8 @@ def is_held_up(loader: LoaderProfile, used: Resources) -> bool:
     return is_host_busy(used) and (loader.load_queued_share or 0) >= _NOTABLE_QUEUING
 
 
-def would_keep_up(loader: LoaderProfile) -> bool:
-    """Whether its workers would feed the step if they never had to wait for a core."""
+def is_only_held_up(loader: LoaderProfile, used: Resources) -> bool:
+    """Whether other programs slowed it, and it would feed the step if it never had to wait for a core."""
     workers = (loader.settings or {}).get("num_workers", 0)
     alone_ms = (loader.load_ms or 0) * (1 - (loader.load_queued_share or 0))
-    return alone_ms <= (workers or 0.05) * (loader.step_ms or 0)
+    return is_held_up(loader, used) and alone_ms <= (workers or NOTABLE) * (loader.step_ms or 0)

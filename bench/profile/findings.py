@@ -79,7 +79,7 @@ def _workers(ranks: Sequence[Seen], profile: Profile) -> Found:
     loader, workers = seen.loader, seen.workers
     if not (loader.is_training and loader.settings and loader.load_ms and loader.step_ms) or seen.facts.in_background:
         return
-    if cores.is_held_up(loader, used) and cores.would_keep_up(loader):
+    if cores.is_only_held_up(loader, used):
         return
     waiting = (loader.wait_share or 0) - (loader.start_share or 0)
     needed, cores_are_full = math.ceil(loader.load_ms / loader.step_ms), (used.cores_busy or 0) >= 0.85 * used.cores

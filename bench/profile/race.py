@@ -131,7 +131,6 @@ class Race:
         tell: Callable[[str], object] = lambda _: None,
     ) -> None:
         self._run_turn, self._present, self._step, self._limits, self._tell = turn, present, step, limits, tell
-        self._cores = limits.cores
         self._screened: dict[Setting, Turn] = {}
         self._gains: dict[Setting, Interval] = {}
         self._best = present
@@ -180,8 +179,8 @@ class Race:
         deeper = 4 * (present.prefetch_factor or _DEFAULT_PREFETCH)
         if present.num_workers and not self._is_fed(self._best):  # before more workers, which cost more
             self._improves(replace(self._best, prefetch_factor=deeper))
-        most = min(64, max(16, 4 * self._cores))  # far more than the cores, for workers that wait for storage
-        ladder = sorted({self._cores, *(2**power for power in range(most.bit_length()))})
+        most = min(64, max(16, 4 * self._limits.cores))  # far more than the cores, for workers that wait for storage
+        ladder = sorted({self._limits.cores, *(2**power for power in range(most.bit_length()))})
         ladder = [each for each in ladder if each <= max(present.num_workers, self._limits.most_workers or each)]
         for workers in (each for each in ladder if each > present.num_workers):
             if self._is_fed(self._best) or not (
@@ -193,7 +192,7 @@ class Race:
             for workers in [*reversed(fewer), 0]:
                 if self._is_fed(self._best):
                     break
-                if not self._improves(present.with_workers(workers, persistent)) and workers <= self._cores / 2:
+                if not self._improves(present.with_workers(workers, persistent)) and workers <= self._limits.cores / 2:
                     break
         if self._best.prefetch_factor and not self._is_fed(self._best):
             self._improves(replace(self._best, prefetch_factor=deeper))

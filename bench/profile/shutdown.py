@@ -67,8 +67,8 @@ class StoppedScript:
             remove(segments | made)
         return 128 + self._command.interruptions[0] if self._command.interruptions else 0
 
-    def _statuses(self) -> dict[int, Status]:
-        pids = {process.pid for process in self._command.processes()}
+    def _statuses(self, processes: list[psutil.Process] | None = None) -> dict[int, Status]:
+        pids = {process.pid for process in processes or self._command.processes()}
         files = (file for file in self._folder.glob("*.status") if int(file.stem) in pids)
         return {int(file.stem): Status(**channel.read(file)) for file in files}
 
@@ -100,8 +100,9 @@ class StoppedScript:
         began = active = time.monotonic()
         step_s = self._usual_step_s()
         while self._command.wait(0.05) is None and len(self._command.interruptions) < 2:
-            statuses, activities, now = self._statuses(), [Activity.IDLE], time.monotonic()
-            for process in self._command.processes():
+            processes = self._command.processes()
+            statuses, activities, now = self._statuses(processes), [Activity.IDLE], time.monotonic()
+            for process in processes:
                 with suppress(psutil.Error, AttributeError):  # only Linux counts the bytes
                     activities.append(self._activity(process, statuses.get(process.pid)))
                     self._written[process.pid] = process.io_counters().write_chars

@@ -63,7 +63,7 @@ def summarise(observer: Observer, command: Sequence[str] = (), status: int | Non
     if observer.outcome:
         profile = _with_race(profile, observer.outcome, everyone[0].facts, masked)
     worst = profile.worst if profile.bottleneck == "loader" else None
-    if worst and cores.is_held_up(worst, profile.resources) and cores.would_keep_up(worst):
+    if worst and cores.is_only_held_up(worst, profile.resources):
         profile = replace(profile, bottleneck=None, advice=[])
     return replace(profile, findings=findings(profile, loaders, observer.outcome))
 

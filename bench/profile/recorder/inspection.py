@@ -81,7 +81,7 @@ def describe(loader: Any, facts: Facts) -> None:
     torch, inner = sys.modules.get("torch"), unwrapped(loader)
     facts.rank = int(_distributed().get_rank() if _distributed() else os.environ.get("RANK", 0))
     facts.in_background = threading.current_thread() is not threading.main_thread()
-    facts.grad_enabled = is_grad_enabled()
+    facts.grad_enabled = _is_grad_enabled()
     facts.torch_threads = torch.get_num_threads() if torch else 1
     facts.settings = settings_of(loader)
     if torch and facts.settings:
@@ -97,7 +97,7 @@ def _distributed() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def is_grad_enabled() -> bool:
+def _is_grad_enabled() -> bool:
     return bool(sys.modules["torch"].is_grad_enabled()) if "torch" in sys.modules else True
 
 
@@ -112,7 +112,7 @@ def sampler_order(loader: Any) -> object:
     inner = unwrapped(loader)
     batcher = getattr(inner, "batch_sampler", None)
     sampler: Any = getattr(inner if batcher is None else batcher, "sampler", None)
-    if getattr(sampler, "shuffle", None) is not True or not is_grad_enabled():
+    if getattr(sampler, "shuffle", None) is not True or not _is_grad_enabled():
         return None
     return repr((sampler.epoch, getattr(sampler, "seed", None))) if hasattr(sampler, "epoch") else None
 

@@ -219,8 +219,8 @@ class Meter:
         loader, facts, epoch.loader, self._latest = epoch.loader, self.facts, None, epoch
         self.totals.epochs += 1
         epoch.number = self.totals.epochs
-        self._batching, self._count = Batching.of(inspection.unwrapped(loader), None), inspection.own_count(loader)
         inner = inspection.unwrapped(loader)
+        self._batching, self._count = Batching.of(inner, None), inspection.own_count(loader)
         if epoch.number == 1:
             inspection.describe(loader, facts)
             if facts.settings:
