@@ -55,7 +55,7 @@ def summarise(observer: Observer, command: Sequence[str] = (), status: int | Non
         job.slowest_rank(loaders[0]) if loaders else None,
         [seen.loader for seen in everyone],
         monitor.resources,
-        problems=[_masked_within(each, masked) for each in _problems(observer, everyone)],
+        problems=[_masked_within(each, command) for each in _problems(observer, everyone)],
         notes=_notes(everyone),
         was_stopped=observer.was_stopped,
         files=_files(observer, command) if observer.options.steps else None,
@@ -68,16 +68,20 @@ def summarise(observer: Observer, command: Sequence[str] = (), status: int | Non
     return replace(profile, findings=findings(profile, loaders, observer.outcome))
 
 
-def _masked_within(problem: str, masked: Callable[[str], str]) -> str:
-    """The script's own error stands in brackets. Our words around it are left alone."""
+def _masked_within(problem: str, command: Sequence[str]) -> str:
+    """The script's own error stands in brackets. Our words before it may name one of its files."""
     ours, bracket, theirs = problem.partition(" (")
-    return relative(ours) + bracket + masked(theirs)
+    return _masked_path(relative(ours), command) + bracket + privacy.without_arguments(relative(theirs), command)
+
+
+def _masked_path(text: str, command: Sequence[str]) -> str:
+    """A run's folder may be named after all its arguments. Short ones are left, so that most paths can be used."""
+    return privacy.without_arguments(text, command, shortest=12)
 
 
 def _files(observer: Observer, command: Sequence[str]) -> Files:
-    """A run's folder may be named after all its arguments. Short ones are left, so that most paths can be used."""
     files = files_of(observer.folder, observer.options.backups, observer.held)
-    masked = partial(privacy.without_arguments, words=command, shortest=12)
+    masked = partial(_masked_path, command=command)
     held = files.stopped_before and masked(files.stopped_before)
     return replace(
         files, written=[*map(masked, files.written)], deleted=[*map(masked, files.deleted)], stopped_before=held

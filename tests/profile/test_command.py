@@ -15,7 +15,9 @@ import pytest
 from commands import eventually, is_running, loaderbench, start
 from loaderbench.cli.profile import main
 from loaderbench.errors import UsageError
+from loaderbench.profile.observer import observing
 from loaderbench.profile.session import result_folder
+from loaderbench.profile.summary import summarise
 from profiling import TORCH, script
 
 
@@ -58,6 +60,13 @@ train(99, each)
     assert "ValueError" in done.err
     assert "k3y" not in done.err + Path("out/profile.json").read_text()
     assert done.command.endswith(" train.py")
+
+
+def test_no_argument_reaches_a_problem_that_names_a_file():
+    with observing() as observer:
+        observer.problems.append(f"runs/{KEYS[3]}/last.pt was still being written when the script was ended.")
+        (problem,) = summarise(observer, ["python", *KEYS]).problems
+    assert problem.startswith("runs/***/last.pt was")
 
 
 def test_a_full_temporary_folder_is_named(profiled, monkeypatch):
