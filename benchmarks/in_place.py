@@ -17,9 +17,9 @@ import numpy as np
 from harness import command, sheet
 from PIL import Image
 
-from loaderbench.storage.proxy import Proxy
+from loaderbench.storage.link import Proxy
+from loaderbench.storage.minio import Server
 from loaderbench.storage.relay import Shape
-from loaderbench.storage.server import Server
 from loaderbench.storage.settings import OWN_BUCKET, Store
 from loaderbench.storage.upload import open_bucket, upload
 

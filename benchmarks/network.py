@@ -13,7 +13,7 @@ from importlib.resources import files
 
 import yaml
 
-from loaderbench.storage.proxy import Proxy
+from loaderbench.storage.link import Proxy
 from loaderbench.storage.relay import Shape
 
 TOLERANCE = 0.1

@@ -5,11 +5,9 @@ from random import Random
 from statistics import pstdev
 
 from loaderbench.ranks.barrier import BARRIERS, Barrier
-from loaderbench.scale.cluster import Cluster, Feed
 from loaderbench.scale.projection import speed_alone
-from loaderbench.scale.replay import Replay
+from loaderbench.scale.replay import Cluster, Feed, Replay, Trace
 from loaderbench.scale.sgd import DIVERGED, LinearModel, Training, train
-from loaderbench.scale.trace import Trace
 
 GOAL = 0.1  # of the error at the start
 RATES = (0.5, 1.0, 2.0, 3.0, 4.0)

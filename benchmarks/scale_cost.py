@@ -7,9 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 from loaderbench.ranks.barrier import BARRIERS, Barrier
-from loaderbench.scale.cluster import Cluster, Feed
-from loaderbench.scale.replay import Replay
-from loaderbench.scale.trace import Trace
+from loaderbench.scale.replay import Cluster, Feed, Replay, Trace
 
 TARGET_S, TARGET_MB = 30, 1000
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from loaderbench.loaders.pytorch import PyTorch
 from loaderbench.loaders.shared.epochs import Epochs
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.shared.torch_loader import data_loader
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, data_loader
 
 PLANTED = 0.15
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.work import Batch, Work
+from loaderbench.datasets.schema import Batch, Work
 
 
 class LayoutWatch:

@@ -1,19 +1,158 @@
 """Folders of prepared data that exist whole or not at all."""
 
 import errno
+import fcntl
 import hashlib
+import io
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from loaderbench.datasets import usage
-from loaderbench.datasets.inventory import Inventory
+from loaderbench.datasets.parallel import CHUNK_BYTES, parallel_map
 from loaderbench.errors import UsageError
+
+INDEXES = (".json", ".npz")  # manifests, ours and the libraries': few, and harmful if edited, so their content counts
+PART = 20_000  # files that are worth sending to another process
+
+
+class _Listing(NamedTuple):
+    """One folder's files. Half a million names load many times faster joined than apart."""
+
+    prefix: str
+    names: str  # joined by slashes
+    sizes: list[int]
+    checksums: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    listings: list[_Listing]
+
+    @classmethod
+    def take(cls, folder: Path) -> "Inventory":
+        listings = []
+        for place, _, names in os.walk(folder):
+            if names:
+                sizes = [os.lstat(f"{place}/{name}").st_size for name in names]
+                checksums = {name: _checksum(Path(place, name)) for name in names if name.endswith(INDEXES)}
+                listings.append(_Listing(f"{place}/".removeprefix(f"{folder}/"), "/".join(names), sizes, checksums))
+        return cls(listings)
+
+    @classmethod
+    def load(cls, file: Path) -> "Inventory | None":
+        """None if it is missing or damaged itself."""
+        try:
+            checksum, _, text = file.read_bytes().partition(b"\n")
+            return cls([_Listing(*each) for each in json.loads(text)]) if int(checksum) == zlib.crc32(text) else None
+        except (OSError, ValueError):
+            return None
+
+    def save(self, file: Path) -> None:
+        text = json.dumps(self.listings).encode()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(b"%d\n%b" % (zlib.crc32(text), text))
+
+    def damaged(self, folder: Path) -> list[str]:
+        """The files that are missing, have another size, or are indexes with other content. New files do no harm."""
+        parts = ((folder, listing) for listing in self.listings)
+        found = parallel_map(_damaged, parts, lambda part: CHUNK_BYTES * len(part[1].sizes) // PART)
+        return sorted(name for names in found for name in names)
+
+    def __iter__(self) -> Iterator[tuple[str, int]]:
+        """Each file's relative path and size."""
+        for prefix, names, sizes, _ in self.listings:
+            yield from zip((prefix + name for name in names.split("/")), sizes, strict=True)
+
+
+def _damaged(part: tuple[Path, _Listing]) -> list[str]:
+    folder, (prefix, names, sizes, checksums) = part
+    try:
+        within = os.open(folder / prefix, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return [prefix + name for name in names.split("/")]
+    damaged = []
+    for name, size in zip(names.split("/"), sizes, strict=True):
+        try:
+            is_whole = os.lstat(name, dir_fd=within).st_size == size
+            if name in checksums:
+                is_whole = _checksum(folder / prefix / name) == checksums[name]
+        except OSError:
+            is_whole = False
+        if not is_whole:
+            damaged.append(prefix + name)
+    os.close(within)
+    return damaged
+
+
+def _checksum(file: Path) -> int:
+    return zlib.crc32(file.read_bytes())
+
+
+# Each folder has one byte of this file beside it, which its users lock. So a sweep of any size needs one descriptor,
+# and the system lets go when it ends, however it ends.
+_LOCKS = ".in-use"
+_MOST_OPEN = 48
+
+_open: dict[tuple[int, int], int] = {}  # descriptors, by device and inode. Closing any drops the file's locks
+
+
+def hold(folder: Path) -> None:
+    """Until this process ends. It waits while the folder is being removed."""
+    with suppress(OSError):  # where nothing can be written or locked, nothing can be pruned
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        file = folder.with_name(_LOCKS)
+        if not file.exists():
+            file.touch()
+        status = file.stat()
+        key = status.st_dev, status.st_ino
+        _open[key] = _open.pop(key) if key in _open else os.open(file, os.O_RDONLY)
+        if len(_open) > _MOST_OPEN:
+            os.close(_open.pop(next(iter(_open))))
+        fcntl.lockf(_open[key], fcntl.LOCK_SH, 1, _byte_of(folder))
+
+
+@contextmanager
+def alone(folder: Path) -> Iterator[bool]:
+    """Whether no other process holds it. If so, none can begin to until the block ends."""
+    with io.FileIO(folder.with_name(_LOCKS), "a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _byte_of(folder))
+        except (BlockingIOError, PermissionError):
+            is_free = False
+        else:
+            is_free = True
+        yield is_free
+
+
+def record(folder: Path, made_from: Mapping[str, object]) -> None:
+    with suppress(OSError):  # a shared data_dir may be read-only
+        record_of(folder).write_text(json.dumps(made_from, default=str), encoding="utf-8")
+
+
+def record_of(folder: Path) -> Path:
+    """Its time is that of the last use."""
+    return folder.with_name(f"{folder.name}.source")
+
+
+def made_from(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record_of(folder).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _byte_of(folder: Path) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(folder.name)).digest()[:4]) >> 1  # old NFS has 31 bits
+
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +192,9 @@ def build_intact(
 
     `cache prune` leaves the folder alone for as long as this process lives. `made_from` is for `cache list`.
     """
-    usage.hold(folder)
+    hold(folder)
     inventory = _intact(folder, build)
-    usage.record(folder, made_from or {})
+    record(folder, made_from or {})
     return inventory
 
 

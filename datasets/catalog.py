@@ -12,7 +12,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
-from loaderbench import factory
+from loaderbench import user_code
 from loaderbench.console import progress
 from loaderbench.datasets.cache import build_intact, digest, require_space
 from loaderbench.datasets.modality import Modality, find_modality
@@ -100,7 +100,7 @@ def paper_classes(name: str) -> tuple[str, ...]:
 def kind(name: str) -> type[Source]:
     if name not in SOURCES:
         raise unknown("dataset", name, SOURCES)
-    return cast(type[Source], factory.load(SOURCES[name]))
+    return cast(type[Source], user_code.load(SOURCES[name]))
 
 
 def source(name: str, knobs: Mapping[str, Any]) -> Source:

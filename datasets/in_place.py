@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from loaderbench.datasets.location import Location
+from loaderbench.datasets.location import Location, Origin
 from loaderbench.datasets.manifest import Manifest
-from loaderbench.datasets.origin import Origin
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Ints
 from loaderbench.datasets.sources import parquet, tars

@@ -11,8 +11,7 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from loaderbench.datasets.location import Location
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Location, Origin
 from loaderbench.datasets.schema import Ints, Row, Schema
 from loaderbench.errors import UsageError, unknown
 

@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loaderbench import factory
+from loaderbench import user_code
 from loaderbench.datasets.manifest import Manifest
-from loaderbench.datasets.schema import Row, Schema
+from loaderbench.datasets.schema import Row, Schema, Work
 from loaderbench.datasets.sources.source import Forecast
-from loaderbench.datasets.work import Work
 from loaderbench.errors import Unsupported, UsageError
 
 if TYPE_CHECKING:
@@ -169,5 +168,5 @@ def missing_package(decoder: str) -> str | None:
 @cache
 def find_modality(name: str) -> Modality:
     """One of ours, or a class that is named as a factory is."""
-    modality: Modality = factory.load(MODALITIES.get(name, name))()
+    modality: Modality = user_code.load(MODALITIES.get(name, name))()
     return modality

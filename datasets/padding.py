@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from loaderbench.datasets.audit import LayoutWatch
-from loaderbench.datasets.schema import Row, Schema
-from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.datasets.schema import Batch, Row, Sample, Schema, Work
 
 
 class PaddedWork(Work):

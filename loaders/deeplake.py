@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Field, Ints
-from loaderbench.datasets.work import Sample, Work
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.datasets.schema import Field, Ints, Sample, Work
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.credentials import as_in_boto3
-from loaderbench.loaders.shared.indexed import EpochSampler
-from loaderbench.loaders.shared.torch_loader import data_loader
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.shared.torch_loader import EpochSampler, data_loader
 
 COMMIT_BYTES = 64 * 2**20  # what is appended stays in memory until it is committed
 ROW_BYTES = 500  # about what a row takes there, however small its payload

@@ -12,14 +12,11 @@ import numpy as np
 from PIL import Image
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Field
-from loaderbench.datasets.work import Batch, Work
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.datasets.schema import Batch, Field, Work
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.credentials import as_in_boto3
 from loaderbench.loaders.shared.epochs import Epochs
 from loaderbench.loaders.shared.patches import ranks_as_in
-from loaderbench.loaders.spec import LoaderSpec
 
 PREFETCH = 2  # DataLoader's default, which Hub gives no way to change
 _BOX_BYTES = np.dtype(object).itemsize

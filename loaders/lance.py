@@ -9,14 +9,10 @@ import numpy as np
 
 from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Field, Ints
-from loaderbench.datasets.work import Sample
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.datasets.schema import Field, Ints, Sample
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.credentials import as_in_boto3
-from loaderbench.loaders.shared.indexed import EpochSampler
-from loaderbench.loaders.shared.torch_loader import data_loader
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.shared.torch_loader import EpochSampler, data_loader
 
 WRITTEN_BYTES, WRITTEN_ROWS = 32 * 2**20, 4096  # the most that is handed to the writer at once
 

@@ -3,11 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from loaderbench.loaders.adapter import Adapter, Support
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.shared.torch_loader import data_loader, loader_snippet
-from loaderbench.loaders.spec import LoaderSpec, Spec
+from loaderbench.loaders.adapter import Adapter, LoaderSpec, Package, Spec, Support
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, data_loader, loader_snippet
 
 
 class PyTorch(Adapter):

@@ -3,14 +3,37 @@
 import importlib
 import inspect
 import pkgutil
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from typing import Any
 
-from loaderbench import factory
+from loaderbench import user_code
 from loaderbench.errors import UsageError, unknown
-from loaderbench.loaders.adapter import Adapter
-from loaderbench.loaders.custom import Custom
+from loaderbench.loaders.adapter import Adapter, Knobs, Package, Spec, Support
+
+_OUR_KNOBS = ("factory", "count", "units", "unit", "audit", "code")
+
+
+class Custom(Adapter):
+    package = Package("loaderbench", modules=())
+    supports = Support(filter=None, remote=False, subsets=False, modalities=("image",))
+
+    def open(self, spec: Spec) -> Iterable[Any]:
+        loader: Iterable[Any] = user_code.load(spec.knobs["factory"])(self.users_spec(spec))
+        return loader
+
+    def users_spec(self, spec: Spec) -> Spec:
+        """With only the knobs that the user added. A null is a key that is not set, here as in best.yaml."""
+        added = {name: value for name, value in spec.knobs.items() if name not in _OUR_KNOBS and value is not None}
+        return replace(spec, knobs=added)
+
+    def code(self, knobs: Knobs) -> tuple[list[str], str | None]:
+        """What makes it this loader and no other: its functions, and further files."""
+        return [*filter(None, [knobs["factory"], knobs.get("count"), knobs.get("units")])], knobs.get("code")
+
 
 ENTRY_POINT_GROUP = "loaderbench.adapters"
 _NOT_LIBRARIES = {"adapter", "custom", "package", "registry", "setup", "shared", "spec"}
@@ -26,7 +49,7 @@ def find_adapter(name: str, reference: str | None = None) -> Adapter:
     if name == "custom":  # no library, so it is not among the names
         return Custom()
     if reference:
-        found = factory.load(reference)
+        found = user_code.load(reference)
     elif name in _built_in():
         module = importlib.import_module(f"loaderbench.loaders.{name}")
         classes = (value for _, value in inspect.getmembers(module, inspect.isclass))

@@ -6,11 +6,8 @@ from typing import Any
 
 from loaderbench.datasets.location import S3Access
 from loaderbench.errors import Unsupported, UsageError
-from loaderbench.loaders.adapter import Adapter, Support
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.shared.torch_loader import data_loader
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.adapter import Adapter, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, data_loader
 
 
 class S3Torch(Adapter):

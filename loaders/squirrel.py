@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.credentials import for_s3fs
-from loaderbench.loaders.spec import LoaderSpec
 
 if TYPE_CHECKING:
     from loaderbench.loaders.shared.shards import Scan, Share

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from loaderbench.errors import unknown
-from loaderbench.loaders.adapter import Adapter, Knobs, Resume, Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Resume, Spec, Support
 from loaderbench.loaders.shared.epochs import Running
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.spec import LoaderSpec, Spec
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles
 
 METHODS = ("process", "thread")
 

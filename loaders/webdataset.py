@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Field, Row, Schema
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Spec, Support
 from loaderbench.loaders.shared.torch_loader import loader_snippet
-from loaderbench.loaders.spec import LoaderSpec, Spec
 
 if TYPE_CHECKING:
     from loaderbench.loaders.shared.shards import Scan, Share

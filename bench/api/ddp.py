@@ -16,11 +16,10 @@ import torch
 import torch.distributed as dist
 
 from loaderbench.errors import UsageError
-from loaderbench.loaders.adapter import Adapter
-from loaderbench.loaders.shared.indexed import EpochSampler
-from loaderbench.loaders.spec import LoaderSpec, Spec
+from loaderbench.loaders.adapter import Adapter, LoaderSpec, Spec
+from loaderbench.loaders.shared.torch_loader import EpochSampler
 from loaderbench.settings import Config
-from loaderbench.timing.method import length_of
+from loaderbench.timing.protocols import length_of
 from loaderbench.trial import opening
 from loaderbench.trial.job import Data
 from loaderbench.trial.resumable import Resumable

@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from loaderbench.audit.ids import audit_ids, empty_batches, with_way_out
+from loaderbench.audit.order import audit_ids, empty_batches, with_way_out
 from loaderbench.errors import UsageError, unknown
 from loaderbench.ranks.communicator import Communicator
-from loaderbench.timing.aggregator import Aggregator, Measurement
+from loaderbench.timing.aggregator import Aggregator, Measurement, UnitCounter, units_as_counted
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Loop
-from loaderbench.timing.method import Method, guessed_queue
-from loaderbench.timing.units import UnitCounter, units_as_counted
+from loaderbench.timing.protocols import Method, guessed_queue
 
 PROTOCOLS = ("steady", "epochs", "cutoff")
 

@@ -24,11 +24,10 @@ from loaderbench.config.groups import Groups
 from loaderbench.config.overrides import DEFAULT, parse
 from loaderbench.datasets.modality import find_modality
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.work import Work
+from loaderbench.datasets.schema import Work
 from loaderbench.errors import UsageError
-from loaderbench.loaders.custom import Custom
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.spec import Spec
+from loaderbench.loaders.adapter import Package, Spec
+from loaderbench.loaders.registry import Custom
 from loaderbench.models.transfer import Stage, copier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.results.columns import COLUMNS
@@ -38,7 +37,8 @@ from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, RefusedPlan, plan_all
 from loaderbench.sweep.runner import Runner
 from loaderbench.sweep.support import adapter_of
-from loaderbench.trial import allocator, opening
+from loaderbench.trial import environment as allocator
+from loaderbench.trial import opening
 from loaderbench.trial.job import Outcome, Samples
 
 # What shaped the measurement but not the loader. The ranks are those of the caller's own process group.

@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 from loaderbench.errors import UsageError
 
 if TYPE_CHECKING:
-    from loaderbench.storage.holdings import Holding
+    from loaderbench.storage.cache_entries import Holding
 
 _DAY_S = 86_400
 
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     data_dir = Path(value).expanduser().resolve()
     if parsed.key and not data_dir.is_dir():
         raise UsageError(f"There is no folder {data_dir}: correct data_dir.")
-    from loaderbench.storage.holdings import holdings
+    from loaderbench.storage.cache_entries import holdings
 
     found = holdings(data_dir)
     if parsed.action == "list":

@@ -30,8 +30,7 @@ def main(argv: list[str]) -> int:
     from loaderbench.report.changes import nothing_to_compare, print_comparison, print_json
     from loaderbench.results.comparison import closest_differences, compare
     from loaderbench.results.grouping import configurations
-    from loaderbench.results.load import read_results
-    from loaderbench.results.long_runs import read_long_runs
+    from loaderbench.results.load import read_long_runs, read_results
 
     sides = ([path.expanduser()] for path in (arguments.old, arguments.new))
     old, new = (configurations(read_results(side).rows, read_long_runs(side)) for side in sides)

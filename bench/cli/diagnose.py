@@ -16,12 +16,10 @@ def main(argv: list[str]) -> int:
     from loaderbench.config.expand import expand
     from loaderbench.cores import usable_cores
     from loaderbench.diagnose.ablation import Ablation, StageFailed
-    from loaderbench.diagnose.output import write_diagnosis
+    from loaderbench.diagnose.output import feeding_in_words, in_units, in_words, write_diagnosis
     from loaderbench.diagnose.remedies import measure_remedies
-    from loaderbench.diagnose.sentences import feeding_in_words, in_units, in_words
     from loaderbench.report.confirmation import confirmation
-    from loaderbench.sweep.memory import require_memory
-    from loaderbench.sweep.plan import sized_for_windows
+    from loaderbench.sweep.plan import require_memory, sized_for_windows
     from loaderbench.sweep.sweep import Sweep
 
     require_one_process("diagnose")

@@ -5,7 +5,7 @@ import logging
 
 from loaderbench.datasets.extras import EXTRAS, modules_of
 from loaderbench.errors import Unavailable, unknown
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Package
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.loaders.setup.installer import InstallFailed, install
 

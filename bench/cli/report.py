@@ -22,7 +22,7 @@ def _report(sources: list[Path], out: Path) -> int:
     # Imported late, so that --help answers at once.
     from loaderbench.errors import UsageError
     from loaderbench.report.overview import Overview
-    from loaderbench.report.publish import publish
+    from loaderbench.report.page import publish
     from loaderbench.report.terminal import answer_text, show
     from loaderbench.results.load import read_results
 

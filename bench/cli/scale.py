@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from loaderbench.errors import UsageError
 from loaderbench.ranks.barrier import BARRIERS, Barrier
-from loaderbench.scale.cluster import Cluster
+from loaderbench.scale.replay import Cluster
 
 if TYPE_CHECKING:
     from loaderbench.scale.projection import Question
@@ -93,12 +93,11 @@ def _question(arguments: argparse.Namespace) -> "Question":
 
 def _scale(folder: Path, question: "Question", prefetch: int | None, sample_kb: float | None) -> int:
     from loaderbench.report.overview import Overview
-    from loaderbench.report.publish import publish
+    from loaderbench.report.page import publish
     from loaderbench.report.terminal import show
     from loaderbench.results.load import read_results
     from loaderbench.scale import formatting, output
-    from loaderbench.scale.measured import measured_loaders
-    from loaderbench.scale.projection import close_up, project_all
+    from loaderbench.scale.projection import close_up, measured_loaders, project_all
 
     results = read_results([folder])
     loaders = measured_loaders(results, prefetch, sample_kb)

@@ -18,10 +18,9 @@ from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import WENT_WRONG
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import Config, RunOptions
-from loaderbench.sweep.contest import Contest
-from loaderbench.sweep.estimate import forecast
-from loaderbench.sweep.memory import require_memory
-from loaderbench.sweep.plan import Plan, in_rounds, sized_for_windows
+from loaderbench.sweep.plan import Plan, in_rounds, require_memory, sized_for_windows
+from loaderbench.sweep.progress import forecast
+from loaderbench.sweep.race import Contest
 from loaderbench.sweep.records import Row, open_destination
 from loaderbench.sweep.sweep import Sweep
 
@@ -120,7 +119,7 @@ def finish(folder: ResultFolder, has_section: bool = False) -> None:
 
     overview = Overview.of(read_results([folder.path]))
     terminal.show(terminal.answer_text(overview) if has_section else terminal.ranking_text(overview))
-    from loaderbench.report.publish import publish  # after the answer, which need not wait for matplotlib
+    from loaderbench.report.page import publish  # after the answer, which need not wait for matplotlib
 
     print(f"\nReport: {publish(overview, folder.path)}")
 

@@ -10,10 +10,10 @@ from loaderbench.config.groups import Groups
 from loaderbench.config.overrides import parse
 from loaderbench.config.schema import checked
 from loaderbench.diagnose.ablation import Ablation, StageFailed
-from loaderbench.diagnose.sentences import feeding_in_words
+from loaderbench.diagnose.output import feeding_in_words
 from loaderbench.errors import UsageError, unknown
 from loaderbench.settings import Config
-from loaderbench.sweep.memory import require_memory
+from loaderbench.sweep.plan import require_memory
 from loaderbench.sweep.sweep import Sweep
 from loaderbench.tune.output import write_verdict
 from loaderbench.tune.space import read_axes, read_baseline

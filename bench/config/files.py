@@ -14,7 +14,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderbench.config.interpolation import marked
+from loaderbench.config.overrides import marked
 from loaderbench.config.schema import TEXT_KEYS
 from loaderbench.errors import UsageError
 from loaderbench.loaders.registry import adapter_names

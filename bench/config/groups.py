@@ -22,7 +22,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderbench.config.files import COMMON, GROUPS, Folder, Repository, keys_of, one_line
-from loaderbench.config.interpolation import Resolver, references
+from loaderbench.config.overrides import Resolver, references
 from loaderbench.datasets import catalog
 from loaderbench.errors import UsageError, unknown
 from loaderbench.loaders.registry import adapter_names, find_adapter

@@ -1,22 +1,114 @@
-"""diagnosis.json, and the report's section with the figure of the stages."""
+"""A diagnosis in words, as diagnosis.json, and as a section of the report."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from statistics import fmean
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from loaderbench.diagnose.ablation import STAGES
-from loaderbench.diagnose.diagnosis import Diagnosis, Feeding
+from loaderbench.datasets import catalog
+from loaderbench.datasets.modality import find_modality
+from loaderbench.diagnose.ablation import FED, STAGES, Diagnosis, Feeding
 from loaderbench.diagnose.remedies import Remedy
 from loaderbench.report.figures.canvas import Chart, Plot
 from loaderbench.report.figures.plots import Mark, Series, bars
-from loaderbench.report.numbers import amount
+from loaderbench.report.numbers import amount, bounds, times
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
-from loaderbench.results.columns import SCHEMA_VERSION
+from loaderbench.results.columns import SCHEMA_VERSION, own_unit, unit_words
 from loaderbench.results.folder import ResultFolder, write_json
+from loaderbench.results.naming import counted, plain
+from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
+from loaderbench.settings import Config
+
+_BOUND_BY = {
+    "storage": "storage",
+    "decode": "decoding",
+    "transform": "the transforms",
+    "loader": "the loader's own overhead",
+    "model": "the model",
+}
+_FOR_STORAGE = ("faster storage", "a format with shards")
+
+
+def in_words(
+    found: Diagnosis, has_idle_cores: bool = True, config: Config | None = None, remedies: Sequence[Remedy] = ()
+) -> list[str]:
+    is_opaque = len(found.loader_time) == 1
+    cause = "the loader" if is_opaque and found.bottleneck == "loader" else _BOUND_BY[found.bottleneck]
+    remedy = _measured(remedies) if remedies else _remedy(found.bottleneck, has_idle_cores, config)
+    sentences = [f"This job is bound by {cause}. {remedy}".strip()]
+    speed = found.samples_per_s.get("together", found.samples_per_s["loader"])
+    runs = f"It runs at {amount(speed.value)} samples/s" + (f" ({bounds(speed)})" if speed.low else "")
+    if found.waiting_share is None:
+        sentences.append(f"{runs}. There is no step to keep fed: add model=emulated to see how long one would wait.")
+    else:
+        interval = " ({:.0%}–{:.0%})".format(*found.waiting_interval) if found.waiting_interval else ""
+        sentences.append(
+            f"{runs}, and the accelerator waits {found.waiting_share:.0%} of the time{interval}. "
+            f"A perfect loader would make the job at most {found.most_gain:.2f}× as fast."
+        )
+        storage = f" and {amount(found.mb_per_s_needed)} MB/s from storage" if found.mb_per_s_needed else ""
+        cores = f"about {found.cores_needed:.1f}" if (found.cores_needed or 0) >= 0.1 else "under 0.1"
+        sentences.append(f"{FED:.0%} utilisation takes {cores} cores for loading{storage}.")
+    if found.ceiling_share is not None:
+        parts = ", ".join(f"{_BOUND_BY[stage]} {share:.0%}" for stage, share in found.loader_time.items())
+        sentences.append(f"The loader's time goes to: {parts}.")
+        ceiling = f"It reaches {found.ceiling_share:.0%} of this machine's ceiling, the bare work on every core."
+        beyond = " Its own operators or its way of reading beat that work, so the shares above are the bare work's."
+        is_beyond = found.samples_per_s["loader"].value > 1.1 * found.samples_per_s["transform"].value
+        sentences.append(ceiling + beyond * is_beyond)
+    if not found.is_decided:
+        sentences.append("These rounds do not rule out another bottleneck: repeats=auto with a larger budget_s may.")
+    return sentences
+
+
+def feeding_in_words(feeding: Feeding) -> str:
+    return (
+        f"With these settings, this host would keep {_count(feeding.as_set)} such accelerators {FED:.0%} busy; "
+        f"with all its {counted(feeding.cores, 'core')} loading, at most about {_count(feeding.at_most)}."
+    )
+
+
+def _count(accelerators: float) -> str:
+    return f"{accelerators:,.{2 if accelerators < 1 else 1 if accelerators < 100 else 0}f}"
+
+
+def _measured(remedies: Sequence[Remedy]) -> str:
+    def said(remedy: Remedy) -> str:
+        figure = times(remedy.gain) if remedy.gain else "failed"
+        return f"{remedy.change} {figure}" + ", which changes pixels" * (remedy.changes_pixels and remedy.helps)
+
+    helping, others = ("; ".join(said(each) for each in remedies if each.helps is which) for which in (True, False))
+    parts = {"Measured one at a time, these make it faster": helping, "No gain was shown for": others}
+    sentences = [f"{opening}: {listed}." for opening, listed in parts.items() if listed]
+    return " ".join([*sentences, "`loaderbench tune` searches combinations and further settings."])
+
+
+def _remedy(bottleneck: str, has_idle_cores: bool, config: Config | None) -> str:
+    if bottleneck == "model":
+        return ""
+    if bottleneck == "loader":
+        return "Try other settings or another loader: `loaderbench tune` searches for them."
+    more = "more workers" if has_idle_cores else "a machine with more cores"
+    modality = (config and catalog.modality_of(config.dataset.name)) or find_modality("image")
+    settings = {f"{key}={plain(value)}" for key, value in config.keys().items()} if config else ()
+    remedies = dict(zip(("storage", "decode", "transform"), (_FOR_STORAGE, *modality.remedies), strict=True))
+    untried = [remedy for remedy in remedies[bottleneck] if remedy not in settings]
+    return f"Try {', '.join(untried)}, or {more}." if untried else f"Try {more}."
+
+
+def in_units(job: Speeds, unit: str | None) -> list[str]:
+    """The stages are compared in samples, since some deliver nothing else. This is the job in the data's own unit."""
+    rows = [{**trial, "unit": unit} for trial in job.trials]
+    if not own_unit(rows[0]):
+        return []
+    each = fmean(row["units"] / row["samples"] for row in rows)
+    padding = fmean(row.get("padding_share", 0) for row in rows)
+    padded = f", and {padding:.0%} of its batches is padding" if padding >= 0.005 else ""
+    return [f"The job delivers {amount(each * job.sample.interval.value)} {unit_words(rows[0])}/s{padded}."]
 
 
 def write_diagnosis(

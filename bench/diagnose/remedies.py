@@ -14,10 +14,10 @@ from loaderbench.results.grouping import PIXEL_LEVERS, group
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
 from loaderbench.settings import Choice, Config
-from loaderbench.storage.source import Sources
-from loaderbench.sweep.display import namer
-from loaderbench.sweep.levers import Change, changes_between, changing_pixels, keeping_pixels
+from loaderbench.storage.stores import Sources
+from loaderbench.sweep.optimisations import Change, changes_between, changing_pixels, keeping_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, in_rounds, plan_all
+from loaderbench.sweep.progress import namer
 from loaderbench.sweep.support import adapter_of, reads_dataset
 from loaderbench.sweep.sweep import Sweep
 

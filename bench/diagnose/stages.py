@@ -11,19 +11,19 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, get_worker_info
 
-from loaderbench.audit.ids import IdAudit
+from loaderbench.audit.order import IdAudit
 from loaderbench.datasets.in_place import reference
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.shared.indexed import EpochSampler
-from loaderbench.loaders.spec import LoaderSpec
-from loaderbench.timing.epoch import Epoch
-from loaderbench.timing.method import Method
-from loaderbench.timing.shapes import is_empty
+from loaderbench.loaders.adapter import LoaderSpec
+from loaderbench.loaders.shared.torch_loader import EpochSampler
+from loaderbench.timing.counting import is_empty
+from loaderbench.timing.loop import Epoch
+from loaderbench.timing.protocols import Method
 from loaderbench.timing.window import Queue
 from loaderbench.trial import opening
-from loaderbench.trial.child import RankContext
 from loaderbench.trial.job import Outcome, TrialJob
 from loaderbench.trial.run import measure_loader
+from loaderbench.trial.supervisor import RankContext
 from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 _HELD_SAMPLES = 128

@@ -12,8 +12,7 @@ import psutil
 
 from loaderbench.cores import usable_cores, usable_memory
 from loaderbench.profile.collector import Collector, Series
-from loaderbench.trial.contention import CoreTimes
-from loaderbench.trial.tree import cpu_seconds, own_tree
+from loaderbench.trial.tree import CoreTimes, cpu_seconds, own_tree
 
 _SOONEST_S = 0.25
 _SHARE_AT_FIRST, _SHARE_LATER, _FIRST_S = 0.04, 0.004, 10  # of one core. Adding up a process's pages is slow

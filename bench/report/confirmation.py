@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from loaderbench.report.numbers import amount, factor, listed
+from loaderbench.results.columns import rate, unit_words
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import MARGIN, Sample
-from loaderbench.results.units import rate, unit_words
 
 _MOST_FINDINGS = 3
 _LONGEST_CAUSE = 300

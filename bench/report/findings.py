@@ -14,9 +14,22 @@ from statistics import median
 from typing import Any
 
 from loaderbench.report.numbers import change
-from loaderbench.results.grouping import LOADER, Configuration, frozen, group, without
+from loaderbench.results.grouping import (
+    BY_FILTER,
+    BY_MODEL,
+    BY_RANKS,
+    BY_STORAGE,
+    LOADER,
+    Axis,
+    Configuration,
+    Pair,
+    alike_but_for,
+    frozen,
+    group,
+    pairs,
+    without,
+)
 from loaderbench.results.naming import counted
-from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_RANKS, BY_STORAGE, Axis, Pair, alike_but_for, pairs
 from loaderbench.results.statistics import MARGIN, Interval, mean_ratio, rank_correlation
 
 HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"

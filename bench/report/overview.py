@@ -1,17 +1,28 @@
 """What the terminal, the report and ranking.csv all say about a set of results, worked out in one place."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from loaderbench.report.ladder import Rung, ladder_table, ladders
-from loaderbench.report.ranking import Ranking, rankings
+from loaderbench.report.numbers import amount, factor, listed
+from loaderbench.report.ranking import Entry, Ranking, Rung, gap, ladder_table, ladders, rankings
 from loaderbench.report.safety import safety_table
 from loaderbench.report.sections import Section, read_sections
-from loaderbench.results.grouping import Configuration, configurations
-from loaderbench.results.load import Results, Row
-from loaderbench.results.long_runs import read_long_runs
-from loaderbench.results.naming import Names
+from loaderbench.results.columns import STATUSES, WENT_WRONG
+from loaderbench.results.grouping import (
+    LOADER,
+    Configuration,
+    Keys,
+    configurations,
+    frozen,
+    group,
+    only,
+    without,
+    workload_of,
+)
+from loaderbench.results.load import Results, Row, read_long_runs
+from loaderbench.results.naming import Names, counted, plain
+from loaderbench.results.tables import in_place_of_code, warnings_of
 
 
 @dataclass(frozen=True)
@@ -54,3 +65,156 @@ class Overview:
     @property
     def is_paired(self) -> bool:
         return any("heat" in row for row in self.results.rows)
+
+
+@dataclass(frozen=True)
+class Variation:
+    ranking: Ranking
+    title: str  # only what differs from the main workload
+    upset: str  # says that the winner changes, if it does
+    outcome: str
+
+
+def variations(overview: Overview) -> list[Variation]:
+    """Those in which the winner changes come first. What the ladder of gains shows is left to it."""
+    unmeasured = {_attempt(each.keys) for each in overview.found if not each.speed}
+    rungs = {rung.configuration for ladder in overview.ladders for rung in ladder[1:]}
+    unsaid = (each for each in overview.rankings[1:] if not {entry.configuration for entry in each.entries} <= rungs)
+    further = [_variation(each, overview.rankings[0], overview.names, unmeasured) for each in unsaid]
+    return sorted(further, key=lambda variation: not variation.upset)
+
+
+def _variation(ranking: Ranking, main: Ranking, names: Names, unmeasured: Container[Hashable]) -> Variation:
+    title = ", ".join(_differences(_workload(ranking), _workload(main), names)) or ranking.title
+    if "alone" in (ranking.outcome, main.outcome) or ranking.is_of_one_loader != main.is_of_one_loader:
+        return Variation(ranking, title, "", f"{_outcome(ranking)}.")
+    former = _counterpart(main, ranking)
+    if former and not former.is_beaten:
+        return Variation(ranking, title, "", f"{_outcome(ranking, again=former is ranking.entries[0])}.")
+    winner = main.entries[0]
+    if not former and _attempt({**only(winner.configuration.keys, LOADER), **_workload(ranking)}) not in unmeasured:
+        return Variation(ranking, title, "", f"{_outcome(ranking)}; {main.called(winner)} was not run here.")
+    upset = "The winner changes" if main.outcome == ranking.outcome == "win" else "The lead changes"
+    fate = _fate(former)
+    return Variation(ranking, title, upset, f"{_outcome(ranking)}; {main.called(former or winner)} {fate}.")
+
+
+def _attempt(keys: Keys) -> Hashable:
+    """A loader on a workload, without what only a trial that ran can know."""
+    workload = without(workload_of(keys), ("dataset_fingerprint", "timed_as"))
+    return keys["loader"], keys.get("loader.factory"), frozen(workload)
+
+
+def _outcome(ranking: Ranking, again: bool = False) -> str:
+    first = ranking.entries[0]
+    speed = f"{amount(first.speed.interval.value)} {ranking.unit}/s"
+    if ranking.outcome == "alone":
+        return f"{first.label} delivers {speed}"
+    if ranking.outcome == "win":
+        return f"{first.label} is {'still ' if again else ''}fastest at {speed}"
+    rivals = listed([ranking.called(entry) for entry in ranking.close], most=2)
+    if ranking.outcome == "tie":
+        return f"{first.label} ties with {rivals} at {speed}, within {gap(ranking.close)}"
+    return f"{first.label} reads highest at {speed}, but {rivals} may be as fast"
+
+
+def _fate(former: Entry | None) -> str:
+    if not former:
+        return "has no result here"
+    return f"falls to {factor(former.to_fastest.value)}×" if former.verdict == "slower" else "fails here"
+
+
+def _counterpart(main: Ranking, ranking: Ranking) -> Entry | None:
+    """The main workload's winner in another ranking: the same loader, or where settings compete, the same settings."""
+    winner, fixed = main.entries[0], (*_workload(main), *_workload(ranking))
+    alike = (entry for entry in ranking.entries if entry.name == winner.name)
+    if main.is_of_one_loader:
+        settings = without(winner.configuration.keys, fixed)
+        alike = (entry for entry in alike if without(entry.configuration.keys, fixed) == settings)
+    return next(alike, None)
+
+
+def _differences(own: Keys, main: Keys, names: Names) -> Iterator[str]:
+    def said(key: str, keys: Keys) -> list[str]:
+        return names.phrases(keys, hide=keys.keys() - {key})
+
+    known = names.phrases(main)
+    yield from (phrase for phrase in names.phrases(own) if phrase not in known)
+    # A default goes unsaid, which here would read as "the same as in the main workload".
+    for key in sorted(key for key in main if main[key] != own.get(key)):
+        option, _, knob = key.partition(".")
+        if knob and key not in own and own.get(option) == main.get(option):
+            yield f"{key} unset"
+        elif not knob and key in own and said(key, main) and not said(key, own):
+            yield f"{key}={plain(own[key])}"
+
+
+def _workload(ranking: Ranking) -> Keys:
+    return ranking.entries[0].configuration.workload
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The trials of one loader that ended the same way."""
+
+    status: str
+    loader: str
+    cause: str
+    trials: Sequence[tuple[Configuration, Row]]
+
+
+@dataclass(frozen=True)
+class Caution:
+    text: str  # as one of the configurations has it: the figures of the others may differ
+    cases: Sequence[tuple[Configuration, str]]
+
+    @property
+    def scope(self) -> str:
+        loaders = sorted({configuration.loader for configuration, _ in self.cases})
+        whose = ", ".join(loaders) if len(loaders) <= 4 else counted(len(loaders), "loader")
+        vary = "; figures vary" if len({text for _, text in self.cases}) > 1 else ""
+        return f"{counted(len(self.cases), 'configuration')} of {whose}{vary}"
+
+
+def problems(found: Sequence[Configuration]) -> list[Problem]:
+    """Those that went wrong come first."""
+    failures = [(each, trial) for each in found for trial in each.trials if trial["status"] != "ok"]
+    grouped = group(failures, lambda pair: (pair[1]["status"], pair[0].loader, _code_of(pair[1])))
+    listed = [
+        Problem(status, loader, trials[0][1].get("message", "No cause was recorded."), trials)
+        for (status, loader, _), trials in grouped.items()
+    ]
+    return sorted(listed, key=lambda each: (each.status not in WENT_WRONG, STATUSES.index(each.status), each.loader))
+
+
+def _code_of(trial: Row) -> str:
+    return trial.get("cause_code") or in_place_of_code(trial.get("message", ""))
+
+
+def cautions(found: Sequence[Configuration]) -> list[Caution]:
+    cases = [(configuration, warning) for configuration, warnings in warnings_of(found).items() for warning in warnings]
+    kinds = sorted(group(cases, lambda case: case[1].code).values(), key=len, reverse=True)
+    return [Caution(alike[0][1].text, [(each, warning.text) for each, warning in alike]) for alike in kinds]
+
+
+def audit(found: Sequence[Configuration], names: Names) -> list[tuple[str, str]]:
+    """For each loader that `verify` was run on: its name, whether it passed, and its largest mean difference."""
+    verified = (configuration for configuration in found if configuration.keys["command"] == "verify")
+    answers = []
+    for loader, own in group(verified, lambda configuration: names.loader(configuration.keys)).items():
+        statuses = group(own, lambda configuration: configuration.status)
+        passed = len(statuses.pop("ok", []))
+        word = "FAILED" if statuses.keys() & WENT_WRONG else "passed" if passed else "not checked"
+        counts = [f"{passed:,} of {counted(len(own), 'configuration')} ok"]
+        counts += [f"{len(alike):,} {status}" for status, alike in statuses.items()]
+        differences = [each.mean("pixel_difference") or 0 for each in own]
+        counts += [f"pixel difference up to {max(differences):.1f}/255"] * (max(differences) >= 0.05)
+        answers.append((loader, f"{word}: {', '.join(counts)}"))
+    return sorted(answers)
+
+
+def tally(found: Sequence[Configuration]) -> str:
+    """300 trials of 100 configurations: 294 ok, 6 unsupported."""
+    statuses = [trial["status"] for configuration in found for trial in configuration.trials]
+    counts = ", ".join(f"{statuses.count(status):,} {status}" for status in STATUSES if status in statuses)
+    return f"{counted(len(statuses), 'trial')} of {counted(len(found), 'configuration')}: {counts or 'none'}."

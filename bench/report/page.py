@@ -1,4 +1,4 @@
-"""report.html and report.md."""
+"""report.html and report.md, with the tables and figures that they show."""
 
 import base64
 import re
@@ -8,15 +8,21 @@ from typing import Any
 
 import jinja2
 
-from loaderbench.report import entries, notices, numbers
+from loaderbench.errors import UsageError
+from loaderbench.report import entries, numbers
+from loaderbench.report import overview as notices
+from loaderbench.report.entries import save_rankings
+from loaderbench.report.figures.by_loader import ranked_speeds
+from loaderbench.report.figures.gallery import choose_charts, draw_figures
 from loaderbench.report.findings import findings
-from loaderbench.report.overview import Overview
-from loaderbench.report.palette import palette_key
-from loaderbench.report.workloads import variations
+from loaderbench.report.overview import Overview, variations
+from loaderbench.report.palette import Palette, palette_key
+from loaderbench.report.sections import copy_figures
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Results
 from loaderbench.results.naming import counted
+from loaderbench.results.tables import save_tables
 
 
 def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> None:
@@ -101,3 +107,23 @@ def _machines(results: Results, found: Sequence[Configuration]) -> dict[str, dic
         versions = {f"{each.loader} {each.keys['loader_version']}" for each in own if "loader_version" in each.keys}
         described[machine_id] = facts | ({"Loaders": ", ".join(sorted(versions))} if versions else {})
     return described
+
+
+def publish(overview: Overview, out: Path) -> Path:
+    """Returns the report's path. Each file appears whole or not at all."""
+    results, found, ranked = overview.results, overview.found, overview.rankings
+    palette, folder = Palette(map(palette_key, found)), out / "figures"
+    charts, more = choose_charts(results, found, ranked, overview.names)
+    if any(section.name == "tune" for section in overview.opening):
+        charts, more = {kind: [] for kind in charts}, False  # the search's single trials would name other winners
+    main = [ranked_speeds(ranking) for ranking in ranked[:1] if ranking.entries[1:] and not overview.opening]
+    try:
+        save_tables(results, overview.long_runs, found, out)
+        save_rankings(ranked, out / "ranking.csv")
+        copy_figures(overview.opening, folder)
+        pictures = draw_figures({"ranking": main, **charts}, palette, folder)
+        figures = {"ranking": pictures[: len(main)], "pictures": pictures[len(main) :], "palette": palette}
+        write_pages(overview, figures | {"more": more}, out)
+    except OSError as error:
+        raise UsageError(f"Cannot write the report into {out} ({error.strerror}): choose another --out.") from None
+    return out / "report.html"

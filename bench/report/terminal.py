@@ -7,12 +7,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from loaderbench.report.entries import bar_length, basis, held_fixed, own_settings, verdict_word
-from loaderbench.report.notices import audit, cautions, problems, tally
 from loaderbench.report.numbers import amount, bounds, factor, times
-from loaderbench.report.overview import Overview
+from loaderbench.report.overview import Overview, Variation, audit, cautions, problems, tally, variations
 from loaderbench.report.ranking import Ranking
 from loaderbench.report.table import printable, tabulated
-from loaderbench.report.workloads import Variation, variations
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.naming import Names, counted
 

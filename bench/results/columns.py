@@ -1,7 +1,8 @@
 """The columns of trials.csv, in order, with their types. A knob's column is its key, such as `model.step_ms`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 SCHEMA_VERSION = 1
 
@@ -157,3 +158,25 @@ def _columns(metrics: type) -> dict[str, type]:
 SPEED, COST, AUDIT, SAFETY = map(_columns, (Speed, Cost, Audit, Safety))
 _MEASURED = SPEED | COST | AUDIT | _columns(Observed) | SAFETY
 COLUMNS = IDENTITY | _columns(Provenance) | OUTCOME | CONFIGURATION | _MEASURED
+
+
+Row = Mapping[str, Any]
+_WORDS = {"audio_s": "audio seconds"}
+
+
+def own_unit(row: Row) -> str | None:
+    """Of a trial or of a configuration's keys. None where the sample is the unit, or nothing else was counted."""
+    is_uncounted = "samples_per_s" in row and not row.get("units_per_s")
+    return None if is_uncounted or row.get("unit") == "images" else row.get("unit")
+
+
+def unit_words(row: Row) -> str:
+    """Such as `tokens`, to stand before `/s`."""
+    unit = own_unit(row) or "samples"
+    return _WORDS.get(unit, unit)
+
+
+def rate(row: Row, column: str = "samples_per_s") -> float:
+    """One of a trial's speeds in samples, turned into its unit by what the window's samples held."""
+    speed = float(row.get(column) or 0)
+    return speed * float(row["units_per_s"] / row["samples_per_s"]) if speed and own_unit(row) else speed

@@ -8,11 +8,10 @@ from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, TypeVar
 
-from loaderbench.results.columns import CONFIGURATION
+from loaderbench.results.columns import CONFIGURATION, own_unit, unit_words
 from loaderbench.results.load import Row
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import Sample
-from loaderbench.results.units import own_unit, unit_words
+from loaderbench.results.statistics import Interval, Sample, ratio
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -155,3 +154,48 @@ def _confirmed_by(row: Row) -> Hashable:
 def _precedence(name: str) -> tuple[int, str]:
     head = name.partition(".")[0]
     return _SORTED_BY.index(head if head in _SORTED_BY else "others"), name
+
+
+@dataclass(frozen=True)
+class Axis:
+    keys: tuple[str, ...]  # these and their knobs may differ
+    is_base: Callable[[Keys], bool]
+
+
+BY_RANKS = Axis(RANKS, lambda keys: keys.get("ranks") == 1)
+BY_MODEL = Axis(("model",), lambda keys: keys.get("model") == "none")
+BY_FILTER = Axis(("filter",), lambda keys: keys.get("filter") == "none")
+BY_STORAGE = Axis(("storage", "network"), lambda keys: keys.get("storage") == "local")
+BY_PADDING = Axis(
+    ("bucketing", "dataset.packing", "dataset_fingerprint"),  # packing makes other rows of the same text
+    lambda keys: not (keys.get("bucketing") or keys.get("dataset.packing")),
+)
+BY_PROTOCOL = Axis(("protocol", "timed_as"), lambda keys: keys.get("protocol") == "epochs")
+
+
+@dataclass(frozen=True)
+class Pair:
+    base: Configuration
+    other: Configuration
+
+    def ratio(self, column: str | None = None) -> Interval | None:
+        """The other over the base, by default in speed."""
+        column = column or self.base.speed_column
+        other, base = self.other.sample(column), self.base.sample(column)
+        return ratio(other, base) if other and base else None
+
+
+def pairs(found: Iterable[Configuration], axis: Axis) -> list[Pair]:
+    """Only measured configurations."""
+    return [
+        Pair(base, other)
+        for alike in alike_but_for(found, axis.keys)
+        for base in alike
+        for other in alike
+        if axis.is_base(base.keys) and not axis.is_base(other.keys)
+    ]
+
+
+def alike_but_for(found: Iterable[Configuration], keys: Sequence[str]) -> list[list[Configuration]]:
+    measured = (configuration for configuration in found if configuration.speed)
+    return list(group(measured, lambda configuration: frozen(without(configuration.keys, keys))).values())

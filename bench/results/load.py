@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import COLUMNS, CONFIGURATION
-from loaderbench.results.folder import ResultFolder, check_version
+from loaderbench.results.folder import ResultFolder, check_speeds, check_version
 from loaderbench.results.sheet import read_sheet, typed_rows
 
 if TYPE_CHECKING:
@@ -147,3 +147,33 @@ def _kind_of(values: Sequence[object]) -> type:
     if len(kinds) == 1:
         return kinds.pop()
     return float if kinds == {int, float} else str
+
+
+SHEET = "long_runs.csv"
+
+
+def folder_of_long_runs(folder: ResultFolder) -> ResultFolder:
+    return ResultFolder(folder.path / "long_runs")
+
+
+def read_long_runs(sources: Sequence[Path]) -> list[Row]:
+    """From the records where there are any, and else from the CSV beside the trials."""
+    found = []
+    for folder in (source if source.is_dir() else source.parent for source in sources):
+        records = folder_of_long_runs(ResultFolder(folder)).path
+        if any(records.glob("trials/*.json")):
+            found.append(records)
+        elif (folder / SHEET).is_file() and _is_readable(folder / SHEET):
+            found.append(folder / SHEET)
+    return read_results(found).rows
+
+
+def _is_readable(sheet: Path) -> bool:
+    try:
+        for row in read_results([sheet]).rows:
+            check_speeds(row)
+    except (UsageError, ValueError) as error:
+        cause = str(error).removeprefix(str(sheet)).strip(", ").partition(": ")[0]
+        log.warning("%s is damaged (%s), so its long runs were left out.", sheet, cause, extra={"once": True})
+        return False
+    return True

@@ -8,8 +8,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from loaderbench.results.columns import rate
 from loaderbench.results.statistics import MARGIN, Interval, Sample, error_level, paired_interval, ratio
-from loaderbench.results.units import rate
 
 Row = Mapping[str, Any]
 _NOISE_SPREADS = 3  # a single trial is within this many standard deviations of the others

@@ -6,9 +6,8 @@ from loaderbench.report.numbers import amount
 from loaderbench.report.table import tabulated
 from loaderbench.results.grouping import group
 from loaderbench.results.naming import counted
-from loaderbench.scale.cluster import Cluster
-from loaderbench.scale.measured import BATCHES_PER_RANK, Measured
-from loaderbench.scale.projection import Question, Table
+from loaderbench.scale.projection import BATCHES_PER_RANK, Measured, Question, Table
+from loaderbench.scale.replay import Cluster
 
 LABELS = {"bsp": "BSP", "ssp": "SSP", "asp": "ASP", "pbsp": "pBSP", "pssp": "pSSP"}
 MODEL = (

@@ -1,21 +1,197 @@
-"""scale.csv, and the report's section."""
+"""scale.csv, and the report's section with its figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from loaderbench.report.figures.canvas import GREY, Chart, Plot
+from loaderbench.report.numbers import amount
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import WARNING_SEPARATOR
-from loaderbench.results.grouping import without
+from loaderbench.results.grouping import frozen, group, without
 from loaderbench.results.load import Results
 from loaderbench.results.naming import counted
 from loaderbench.results.sheet import write_sheet
 from loaderbench.scale import formatting
-from loaderbench.scale.figures import charts
-from loaderbench.scale.measured import REPLACED, Measured
-from loaderbench.scale.projection import CloseUp, Question, Table
+from loaderbench.scale.formatting import LABELS, conditions, label
+from loaderbench.scale.projection import BATCHES_PER_RANK, REPLACED, CloseUp, Measured, Projection, Question, Table
+from loaderbench.scale.sgd import DIVERGED, PARAMETERS
+
+Style = dict[str, Any]
+Draw = Callable[[Axes, Palette], list[Artist]]
+
+# The bright colours are the libraries'. A sampled barrier is the dashed twin of the one that it samples.
+_STYLES: dict[str, Style] = {
+    "bsp": {"color": "#222222", "linestyle": "-", "marker": "o"},
+    "pbsp": {"color": "#222222", "linestyle": "--", "marker": "s"},
+    "ssp": {"color": "#AA4499", "linestyle": "-", "marker": "^"},
+    "pssp": {"color": "#AA4499", "linestyle": "--", "marker": "D"},
+    "asp": {"color": "#999933", "linestyle": ":", "marker": "v"},
+}
+_MOST_WORKLOADS, _MOST_LINES = 4, 14
+_ASSUMED = "Replayed from one-rank trials; talk between ranks takes no time."
+
+
+def charts(table: Table, loaders: Sequence[Measured], close: CloseUp, question: Question) -> dict[str, Chart]:
+    """`loaders` are sorted, the fastest first."""
+    found = dict(_by_loader(table, loaders, question))
+    found["efficiency_by_barrier"] = _by_barrier(table, close.measured, question)
+    found["progress"] = _progress(close, question)
+    if close.by_sample:
+        found["efficiency_by_sample"] = _by_sample(close, question, "efficiency")
+        found["spread_by_sample"] = _by_sample(close, question, "step_spread")
+    found["error"] = _error(close, question)
+    return found
+
+
+def _by_loader(table: Table, loaders: Sequence[Measured], question: Question) -> Iterator[tuple[str, Chart]]:
+    workloads = [alike for alike in group(loaders, lambda m: frozen(m.configuration.workload)).values() if alike[1:]]
+    for number, alike in enumerate(workloads[:_MOST_WORKLOADS], start=1):
+        yield "efficiency_by_loader" + (f"_{number}" if number > 1 else ""), _loaders(table, alike, question)
+
+
+def _loaders(table: Table, alike: Sequence[Measured], question: Question) -> Chart:
+    shown, name = alike[:_MOST_LINES], question.barriers[0]
+
+    def draw(axes: Axes, palette: Palette) -> list[Artist]:
+        lines = []
+        for number, each in enumerate(shown):
+            loader = each.configuration.loader
+            variant = sum(earlier.configuration.loader == loader for earlier in shown[:number])
+            style = {"color": palette.colour(loader), "marker": palette.marker(loader, variant), "label": each.name}
+            lines.append((each, name, style | {"linestyle": ("-", "--", "-.")[variant % 3]}))
+        return _efficiencies(axes, table, lines, question.ranks)
+
+    cut = f" The {len(shown)} fastest of {len(alike)} are drawn." if alike[len(shown) :] else ""
+    return Chart(
+        f"Projection: each loader's efficiency under {label(name, question)}",
+        f"{alike[0].workload}; {conditions(question.cluster)}",
+        f"{_ASSUMED} Each is held against its own speed on one rank; scale.csv has the speeds.{cut}",
+        Plot(2.8, draw),
+    )
+
+
+def _by_barrier(table: Table, measured: Measured, question: Question) -> Chart:
+    lines = [(measured, name, _STYLES[name] | {"label": label(name, question)}) for name in question.barriers]
+    return Chart(
+        "Projection: efficiency by rank count",
+        _fixed(measured, question),
+        f"{_ASSUMED} 100% is every rank as fast as an undisturbed one alone.",
+        Plot(2.8, lambda axes, _: _efficiencies(axes, table, lines, question.ranks)),
+    )
+
+
+def _efficiencies(
+    axes: Axes, table: Table, lines: Sequence[tuple[Measured, str, Style]], ranks: Sequence[int]
+) -> list[Artist]:
+    entries: list[Artist] = []
+    for measured, name, style in lines:
+        heights = [table[measured, name, count].efficiency for count in ranks]
+        entries += axes.plot(heights, linewidth=1.3, markersize=5, **style)
+        short = [place for place, count in enumerate(ranks) if measured.misses_the_tail(count)]
+        marks: Style = style | {"linestyle": "", "markerfacecolor": "white"}
+        axes.plot(heights, markevery=short, markersize=5, **marks)
+    if any(measured.misses_the_tail(ranks[-1]) for measured, _, _ in lines):
+        text = f"open: under {BATCHES_PER_RANK} batches a rank"
+        entries.append(Line2D([], [], linestyle="", marker="o", color=GREY, markerfacecolor="white", label=text))
+    _settings_axis(axes, ranks, "Ranks")
+    _efficiency_axis(axes)
+    return entries
+
+
+def _progress(close: CloseUp, question: Question) -> Chart:
+    def draw(axes: Axes, _: Palette) -> list[Artist]:
+        entries: list[Artist] = []
+        for name, training in close.trainings.items():
+            steps = sorted(training.completed)
+            style = _curve(name, label(name, question))
+            entries += axes.step([steps[0], *steps], np.linspace(0, 1, len(steps) + 1), where="post", **style)
+        axes.set(xlabel=f"Steps completed after {amount(close.seconds)} s", ylabel="Ranks with at most that many")
+        axes.set(xlim=(0, 1.03 * axes.get_xlim()[1]), ylim=(0, 1.03))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(True)
+        return entries
+
+    note = "Further right is faster, and steeper is closer together."
+    return _close_chart("distribution of progress", note, close, question, draw)
+
+
+def _by_sample(close: CloseUp, question: Question, column: str) -> Chart:
+    first: Mapping[int, Projection] = next(iter(close.by_sample.values()))
+
+    def draw(axes: Axes, _: Palette) -> list[Artist]:
+        entries: list[Artist] = []
+        for name, projections in close.by_sample.items():
+            heights = [getattr(projection, column) for projection in projections.values()]
+            text = LABELS[name] + (f" (s = {question.staleness})" if name == "pssp" else "")
+            entries += axes.plot(heights, linewidth=1.3, markersize=5, label=text, **_STYLES[name])
+        _settings_axis(axes, list(first), "β, the peers that a rank looks at")
+        if column == "efficiency":
+            _efficiency_axis(axes)
+        else:
+            axes.set(ylabel="Mean steps from first rank to last", ylim=(0, 1.05 * axes.get_ylim()[1]))
+            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+        return entries
+
+    what = "efficiency" if column == "efficiency" else "spread of steps"
+    note = f"Over {first[0].steps:,} steps a rank. β = 0 is ASP, and all peers would be BSP or SSP."
+    return _close_chart(f"{what} by β", note, close, question, draw)
+
+
+def _error(close: CloseUp, question: Question) -> Chart:
+    def draw(axes: Axes, _: Palette) -> list[Artist]:
+        entries: list[Artist] = []
+        for name, training in close.trainings.items():
+            text = label(name, question) + (", diverged" if training.errors[-1] >= DIVERGED else "")
+            entries += axes.plot(training.times, training.errors, **_curve(name, text))
+        axes.set(xlabel="Seconds", ylabel="Distance from the true weights", yscale="log", xlim=(0, close.seconds))
+        axes.set_ylim(bottom=min(axes.get_ylim()[0], 0.1))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(True)
+        return entries
+
+    note = (
+        f"Real SGD on a synthetic linear model of {PARAMETERS:,} parameters, not on yours, at learning rate "
+        f"{question.learning_rate:g}. A rank reads the weights as its step begins and updates them as it ends"
+    )
+    note += "." if question.cluster.step_ms else ", so without --step-ms staleness costs next to nothing."
+    return _close_chart("training error against time", note, close, question, draw)
+
+
+def _curve(name: str, text: str) -> Style:
+    return _STYLES[name] | {"marker": "", "label": text}
+
+
+def _close_chart(title: str, note: str, close: CloseUp, question: Question, draw: Draw) -> Chart:
+    ranks = question.cluster.ranks
+    short = " The trace is too short for this many ranks." if close.measured.misses_the_tail(ranks) else ""
+    title = f"Projection: {title} on {counted(ranks, 'rank')}"
+    return Chart(title, _fixed(close.measured, question), f"{note} {_ASSUMED}{short}", Plot(2.8, draw))
+
+
+def _fixed(measured: Measured, question: Question) -> str:
+    return f"{measured.name}, {measured.workload}; a queue of {measured.feed.depth}, {conditions(question.cluster)}"
+
+
+def _settings_axis(axes: Axes, values: Sequence[int], title: str) -> None:
+    axes.set_xticks(range(len(values)), [f"{value:,}" for value in values])
+    axes.set(xlabel=title, xlim=(-0.25, len(values) - 0.75))
+    axes.grid(True, axis="y")
+
+
+def _efficiency_axis(axes: Axes) -> None:
+    axes.set(ylabel="Efficiency", ylim=(0, max(1.05, axes.get_ylim()[1])))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def save_sheet(path: Path, table: Table, question: Question) -> None:

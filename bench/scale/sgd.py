@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaderbench.ranks.barrier import Barrier
-from loaderbench.scale.cluster import Cluster, Feed
-from loaderbench.scale.replay import Replay
+from loaderbench.scale.replay import Cluster, Feed, Replay
 
 PARAMETERS = 1000
 DIVERGED = 1e3  # an error beyond this ends a run

@@ -1,19 +1,59 @@
 """The way from one trial to its data, and what was seen along it."""
 
+import json
 import os
+import subprocess
+import sys
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from loaderbench.cores import usable_cores
 from loaderbench.datasets.location import Location
 from loaderbench.results.columns import CodedWarning, Metrics
-from loaderbench.storage.proxy import Proxy
+from loaderbench.storage import relay
+from loaderbench.storage.access import StorageError
+from loaderbench.storage.minio import Server
 from loaderbench.storage.relay import Counts, Shape
-from loaderbench.storage.server import Server
+
+
+class Proxy:
+    """A link of the given shape to an http endpoint. Clients use `self.endpoint` instead."""
+
+    def __init__(self, endpoint: str, shape: Shape, seed: int = 0) -> None:
+        server = urlsplit(endpoint)
+        arguments = json.dumps([server.hostname, server.port or 80, vars(shape), seed])
+        self.process = subprocess.Popen(
+            [sys.executable, "-I", "-S", relay.__file__, arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        assert self.process.stdin is not None
+        assert self.process.stdout is not None
+        self._questions, self._answers = self.process.stdin, self.process.stdout
+        if not (port := self._answers.readline().strip()):
+            self.close()
+            raise StorageError("The proxy did not start: see its message above.")
+        self.endpoint = f"http://127.0.0.1:{port}"
+
+    def counts(self) -> Counts | None:
+        """All that has passed so far, or None if the proxy has died."""
+        with suppress(OSError, ValueError):
+            print(file=self._questions, flush=True)
+            return Counts(**json.loads(self._answers.readline()))
+        return None
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self.process:
+            self.process.kill()
+
 
 INTERVAL_S = 0.02
 SECTOR = 512  # in the kernel's statistics, whatever the disk's own

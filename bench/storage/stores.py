@@ -1,6 +1,8 @@
 """Puts prepared data where a configuration wants it, and links each trial to it."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -9,25 +11,53 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-from loaderbench.datasets.location import Location, S3Access, is_loopback
-from loaderbench.datasets.origin import Origin
+from loaderbench.console import console
+from loaderbench.datasets import catalog
+from loaderbench.datasets.cache import digest
+from loaderbench.datasets.location import Location, Origin, S3Access, is_loopback
 from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.sources.bucket import Bucket
 from loaderbench.errors import UsageError
+from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.settings import Config
-from loaderbench.storage.consent import confirm_upload
-from loaderbench.storage.credentials import Credentials, given_keys
-from loaderbench.storage.errors import StorageError
-from loaderbench.storage.link import DiskReads, Link
+from loaderbench.storage.access import Credentials, StorageError, explained, given_keys
+from loaderbench.storage.link import DiskReads, Link, Proxy
+from loaderbench.storage.minio import Server
 from loaderbench.storage.pagecache import Pages, require_eviction
-from loaderbench.storage.proxy import Proxy
 from loaderbench.storage.relay import Shape
-from loaderbench.storage.server import Server
 from loaderbench.storage.settings import Store, read_shape, read_source, store_of_trials
-from loaderbench.storage.upload import open_bucket, upload
-
-__all__ = ["Link", "StorageError", "Stores", "check_storage"]
+from loaderbench.storage.upload import open_bucket, place_of, upload
 
 log = logging.getLogger(__name__)
+
+
+def confirm_upload(store: Store, strangers: list[str], nbytes: int, may_ask: bool) -> None:
+    """Without a terminal it only warns, so that a script goes on."""
+    log.warning(
+        "storage.url is written to: %.1f MB are about to be uploaded to %s, beside objects that are not loaderbench's, "
+        "such as %s. To measure the data that is there, leave out storage.url, and set dataset=folder, shards or "
+        "parquet with dataset.path=%s",
+        nbytes / 1e6,
+        store.url,
+        strangers[0],
+        store.url.rstrip("/"),
+    )
+    if may_ask and _has_terminal():
+        console.print("Upload there? [y/N] ", end="")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("Nothing was uploaded: use dataset.path to read, or an empty prefix as storage.url.")
+
+
+def _has_terminal() -> bool:
+    """A background job that read from it would be stopped."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or torchrun_size():
+        return False
+    with suppress(OSError):  # it is not this process's controlling terminal, so it cannot stop it
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return True
+
+
+__all__ = ["Link", "StorageError", "Stores", "check_storage"]
 
 
 def check_storage(config: Config) -> None:
@@ -179,3 +209,35 @@ def _can_relay(endpoint: str | None) -> bool:
     from urllib.request import getproxies, proxy_bypass
 
     return is_loopback(endpoint) or "http" not in getproxies() or bool(proxy_bypass(urlsplit(endpoint).netloc))
+
+
+class Sources:
+    """Each dataset is prepared once, and each bucket listed once."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.data_dir = data_dir
+        self._prepared: dict[str, Prepared] = {}
+        self._buckets: dict[Store, Bucket] = {}
+
+    def prepare(self, config: Config) -> Prepared:
+        store = read_source(config)
+        key = digest(config.dataset.name, config.dataset.knobs, config.split, store)
+        if key not in self._prepared:
+            self._prepared[key] = self._from(store, config) if store else self._with(None, config)
+        return self._prepared[key]
+
+    def _from(self, store: Store, config: Config) -> Prepared:
+        if config.storage.name == "local":
+            log.info("Trials read a local copy of %s: dataset.in_place=true times the bucket itself", store.url)
+        try:
+            if store not in self._buckets:
+                credentials = Credentials(store)
+                credentials.region = open_bucket(store, credentials.access()).region
+                self._buckets[store] = Bucket(credentials.lasting_access())  # a long copy outlasts temporary keys
+            with explained(place_of(store, self._buckets[store].access), is_source=True):
+                return self._with(self._buckets[store], config)
+        except StorageError as error:
+            raise UsageError(str(error)) from None
+
+    def _with(self, bucket: Bucket | None, config: Config) -> Prepared:
+        return catalog.prepare(config.dataset.name, config.dataset.knobs, config.split, self.data_dir, bucket)

@@ -15,9 +15,9 @@ from loaderbench.console import progress
 from loaderbench.datasets.cache import digest
 from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.sources.bucket import UPLOADED
-from loaderbench.storage.errors import explained
+from loaderbench.storage.access import explained
 from loaderbench.storage.files import file_sizes
-from loaderbench.storage.server import Server
+from loaderbench.storage.minio import Server
 from loaderbench.storage.settings import Store
 
 log = logging.getLogger(__name__)

@@ -2,29 +2,32 @@
 
 import logging
 import math
+import os
 import random
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from loaderbench import factory
+from loaderbench import user_code
+from loaderbench.cores import usable_memory
 from loaderbench.datasets import catalog
 from loaderbench.datasets.cache import digest
-from loaderbench.datasets.modality import find_modality
+from loaderbench.datasets.modality import Footprint, find_modality
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unavailable, Unsupported, UsageError
 from loaderbench.loaders.setup.environments import Installation
+from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.grouping import PIXEL_LEVERS, without, workload_of
 from loaderbench.settings import Config
-from loaderbench.storage.source import Sources
+from loaderbench.storage.stores import Sources
 from loaderbench.sweep import support
-from loaderbench.timing.method import Method, guessed_queue
-from loaderbench.timing.protocols import too_few_batches
+from loaderbench.sweep.support import adapter_of, dataset_forecast
+from loaderbench.timing.protocols import Method, guessed_queue, too_few_batches
 from loaderbench.timing.window import Queue
-from loaderbench.trial import causes
+from loaderbench.trial import job
 from loaderbench.trial.job import Outcome, Samples
 
 log = logging.getLogger(__name__)
@@ -118,7 +121,7 @@ def plan_all(configs: Sequence[Config], data_dir: Path, sources: Sources | None 
             support.require_levers(config, manifest)
             plans.append(RunnablePlan(config, samples, _method(config, samples), support.installation(config)))
         except (Unsupported, Unavailable) as error:
-            plans.append(RefusedPlan(config, samples, _method(config, samples), causes.of_error(error)))
+            plans.append(RefusedPlan(config, samples, _method(config, samples), job.of_error(error)))
     return plans
 
 
@@ -162,7 +165,7 @@ def _identity(plan: Plan) -> list[object]:
         config.transform.knobs.get("factory"),
         config.loader.knobs.get("adapter"),
     )
-    own_code = [factory.source_hash(reference) for reference in references if reference]
+    own_code = [user_code.source_hash(reference) for reference in references if reference]
     return [
         config.id,
         plan.samples and plan.samples.fingerprint,
@@ -219,3 +222,40 @@ def _reads(plan: Plan) -> object:
     if "packing" in plan.config.dataset.knobs:
         return _data_of(plan.config)
     return plan.samples and (plan.samples.fingerprint, plan.samples.classes)
+
+
+def require_memory(configs: Iterable[Config]) -> None:
+    """Refuse what shows before any data is prepared."""
+    memory = usable_memory()
+    for config in configs:
+        if config.filter == "none" and (data := dataset_forecast(config)):
+            modality = catalog.modality_of(config.dataset.name)
+            if modality and (excess := _excess(config, data.samples, modality.footprint(config, None), memory)):
+                raise UsageError(excess)
+
+
+def lack_of_memory(plan: Plan) -> Outcome | None:
+    """Ask it on the host that runs the trial: a launcher's jobs have other limits than the host that submits them."""
+    data = plan.samples
+    excess = data and _excess(plan.config, data.per_epoch, data.footprint, usable_memory())
+    return Outcome("unavailable", excess, cause="out_of_memory") if excess else None
+
+
+def _excess(config: Config, samples: int, each: Footprint | None, memory: int) -> str | None:
+    if each is None:
+        return None
+    share = math.ceil(samples / config.ranks)
+    batch_size = min(config.batch_size, share)
+    depth = adapter_of(config).queue_depth(config.workers, config.batch_size, config.loader.knobs)
+    # Collating holds a batch twice, as samples and stacked. What a queue holds beyond that may never be needed.
+    held = max(2, min(depth, 2 * config.workers, 2 * (share // batch_size)))
+    held = min(held * config.pool, max(held, 2 * (share // batch_size)))
+    held *= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun_size() else config.ranks
+    batch_bytes = batch_size * each.nbytes
+    if held * batch_bytes <= memory:
+        return None
+    return (
+        f"A batch of {batch_size:,} {each.samples} takes {batch_bytes / 1e9:,.1f} GB, and "
+        f"{config.loader.name} would hold {held} at once, but this job is limited to {memory / 1e9:,.1f} GB of memory: "
+        f"lower batch_size{', workers' if config.workers > 1 else ''} or {each.key}."
+    )

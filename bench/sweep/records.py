@@ -1,8 +1,12 @@
-"""Where a sweep's results go, and the record that each trial leaves there."""
+"""Where a sweep's results go, the record that each trial leaves there, and which records a resumed sweep keeps."""
 
 import json
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,10 +14,12 @@ from typing import Any
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, WARNING_SEPARATOR, Metrics
 from loaderbench.results.folder import ResultFolder, replacing
+from loaderbench.results.load import folder_of_long_runs
 from loaderbench.results.machine import describe_machine
 from loaderbench.storage.secrets import scrub
 from loaderbench.sweep.plan import RunnablePlan, Trial
 from loaderbench.trial.job import Outcome
+from loaderbench.user_code import file_hash
 
 RESULTS = Path("results")
 Row = dict[str, Any]
@@ -88,3 +94,64 @@ def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime
     record = {"row": row, "config": keys, "machine": machine, "breakdown": outcome.breakdown, "code": outcome.code}
     folder.save(record, outcome.trace, outcome.predictions)
     return row
+
+
+log = logging.getLogger(__name__)
+
+SUPERSEDED = "superseded"
+
+
+class ResumeState:
+    """What a result folder held when a sweep began."""
+
+    def __init__(self, folder: ResultFolder) -> None:
+        self.folder = folder
+        self.finished: dict[str, Row] = {}
+        self._attempts: dict[tuple[str, str, int], list[str]] = defaultdict(list)
+        for row in (record["row"] for record in folder.records()):
+            if row["status"] == "ok":
+                self.finished[row["trial_id"]] = row
+            else:
+                self._attempts[row["command"], row["config_id"], row["repeat"]].append(row["trial_id"])
+
+    def forget_attempts(self, trial: Trial) -> None:
+        """Mending a library or the data changes a trial's id, and its failed row is replaced all the same."""
+        for trial_id in self._attempts.pop((trial.command, trial.plan.config.id, trial.repeat), []):
+            if trial_id != trial.id:
+                self.folder.remove(trial_id)
+
+
+def set_aside_superseded(folder: ResultFolder, trials: Sequence[Trial]) -> None:
+    """Move trials whose user's code has been edited since to a folder within, so that none is resumed or pooled."""
+    own = [trial for trial in trials if _runs_own_code(trial)]
+    if not own:
+        return
+    configs = {trial.plan.config.id for trial in own}
+    ids = {(trial.command, trial.plan.config.id, trial.repeat): trial.id for trial in own}
+    hash_now = cache(file_hash)
+
+    def is_superseded(row: Mapping[str, Any], code: Mapping[str, str] | None) -> bool:
+        if code is None:  # an earlier release listed no files
+            return bool(ids.get((row["command"], row["config_id"], row["repeat"]), row["trial_id"]) != row["trial_id"])
+        # A file that has gone was a temporary one, or else the file that imported it has changed too.
+        return any(Path(file).is_file() and hash_now(Path(file)) != then for file, then in code.items())
+
+    edits = folder.path / SUPERSEDED
+    place = edits / str(max((int(old.name) for old in edits.glob("*") if old.name.isdecimal()), default=0) + 1)
+    moved = 0
+    for source in (folder, folder_of_long_runs(folder)):  # an old long run would correct the new speeds
+        records = (record for record in source.records() if record["row"]["config_id"] in configs)
+        stale = [record["row"] for record in records if is_superseded(record["row"], record.get("code"))]
+        for row in (row for row in stale if row["status"] == "ok"):  # the others are replaced anyway
+            moved += 1
+            for file in list(source.path.glob(f"*/{row['trial_id']}.*")):
+                target = place / file.relative_to(folder.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+    if moved:
+        log.info("Your code has changed since %d of the trials ran: they are now in %s", moved, place)
+
+
+def _runs_own_code(trial: Trial) -> bool:
+    keys = trial.plan.config.keys()
+    return any(value and key.endswith((".factory", ".adapter")) for key, value in keys.items())

@@ -2,21 +2,20 @@
 
 import sys
 
-from loaderbench import factory
+from loaderbench import user_code
 from loaderbench.datasets import catalog
+from loaderbench.datasets.location import Origin
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.modality import find_modality, missing_package
-from loaderbench.datasets.origin import Origin
 from loaderbench.datasets.schema import Schema
 from loaderbench.datasets.sources.source import Forecast
 from loaderbench.errors import Unavailable, Unsupported
 from loaderbench.loaders.adapter import PLAIN_FILES, Adapter
-from loaderbench.loaders.custom import Custom
-from loaderbench.loaders.registry import find_adapter
+from loaderbench.loaders.registry import Custom, find_adapter
 from loaderbench.loaders.setup.environments import Installation, locate
 from loaderbench.settings import Config
 from loaderbench.storage.settings import read_source
-from loaderbench.trial import allocator
+from loaderbench.trial import environment
 
 _COPY = "leave out dataset.in_place, and set dataset.samples to copy only a sample"
 _LAYOUTS = {"files": ("files", "pytorch"), "tars": ("tars", "webdataset"), "parquet": ("Parquet", "huggingface")}
@@ -90,7 +89,7 @@ def _require_levers_of_host(config: Config) -> None:
             raise Unsupported(f"{key}=true would do nothing without a GPU.")
     if config.model.knobs.get("overlap") and config.barrier.name != "bsp":
         raise Unsupported("model.overlap=true lets a rank run ahead of its own step, so it needs barrier=bsp.")
-    if config.allocator and not allocator.can_retain():
+    if config.allocator and not environment.can_retain():
         raise Unsupported("allocator=retain sets glibc's thresholds, and this system has another C library.")
 
 
@@ -122,7 +121,7 @@ def _require_layout(config: Config, origin: Origin) -> None:
 def installation(config: Config) -> Installation:
     if isinstance(adapter := adapter_of(config), Custom):
         references, further = adapter.code(config.loader.knobs)
-        return Installation(sys.executable, factory.source_hash(*references, further=further))
+        return Installation(sys.executable, user_code.source_hash(*references, further=further))
     if package := missing_package(config.decoder):
         raise Unavailable(f"{package} is not installed: run `pip install {package}`.")
     return locate(config.loader.name, adapter.package, config.loader.knobs.get("python"))

@@ -16,11 +16,10 @@ from loaderbench.results.grouping import group
 from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
-from loaderbench.sweep.display import Display, Namer
 from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, Trial, plan_all, timed_alike
-from loaderbench.sweep.records import Row, check_destination
-from loaderbench.sweep.resuming import ResumeState, set_aside_superseded
+from loaderbench.sweep.progress import Display, Namer
+from loaderbench.sweep.records import ResumeState, Row, check_destination, set_aside_superseded
 from loaderbench.sweep.runner import Runner
 from loaderbench.trial.job import Outcome
 

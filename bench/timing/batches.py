@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import CodedWarning
-from loaderbench.timing.counting import Batching, counter
-from loaderbench.timing.shapes import Count, has_rows, is_empty, shape_of
+from loaderbench.timing.counting import Batching, Count, counter, has_rows, is_empty, shape_of
 
 Read = Callable[[Any], tuple[int, Any]]
 _OTHER_SHAPE = (TypeError, AttributeError, LookupError)

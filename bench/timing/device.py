@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.timing.epoch import STEP, Epoch, Floats
-from loaderbench.timing.loop import Step
+from loaderbench.timing.loop import STEP, Epoch, Floats, Step
 
 
 class DeviceTimer:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaderbench.timing.epoch import Floats
+from loaderbench.timing.loop import Floats
 
 FIRST_STEPS = 3  # a model compiles, tunes and allocates in these
 

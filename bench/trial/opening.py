@@ -14,17 +14,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderbench import factory, own_code
+from loaderbench import user_code
 from loaderbench.datasets.modality import DECODER_MODULES, find_modality
 from loaderbench.datasets.padding import Buckets, Pooled
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.adapter import Adapter
-from loaderbench.loaders.custom import Custom
-from loaderbench.loaders.registry import find_adapter
-from loaderbench.loaders.spec import LoaderSpec, Spec
-from loaderbench.ranks.sharding import share
+from loaderbench.datasets.schema import Ints
+from loaderbench.loaders.adapter import Adapter, LoaderSpec, Spec
+from loaderbench.loaders.registry import Custom, find_adapter
 from loaderbench.settings import Config
 from loaderbench.trial.job import Data
+
+
+def share(ids: Ints, sharding: str, rank: int, ranks: int, batch_size: int) -> Ints:
+    if sharding == "strided":
+        return ids[rank::ranks]
+    if sharding == "rank0":
+        return ids if rank == 0 else ids[:0]
+    # One block of whole batches, the same batches as on a single rank. The first ranks take the remainder.
+    each, remainder = divmod(-(-len(ids) // batch_size), ranks)
+    first = rank * each + min(rank, remainder)
+    return ids[first * batch_size : (first + each + (rank < remainder)) * batch_size]
 
 
 def basic_spec(config: Config, rank: int, size: int, seed: int, device: str) -> Spec:
@@ -104,8 +113,8 @@ def code_of(config: Config) -> dict[str, str]:
     references += own
     if not any(references):
         return {}
-    files = [*factory.source_files(*filter(None, references), further=named), *own_code.imported()]
-    return {str(file): own_code.file_hash(file) for file in files if file.is_file()}
+    files = [*user_code.source_files(*filter(None, references), further=named), *user_code.imported()]
+    return {str(file): user_code.file_hash(file) for file in files if file.is_file()}
 
 
 def seed_rank(seed: int, rank: int) -> None:

@@ -11,8 +11,7 @@ import numpy as np
 
 from loaderbench.datasets.padding import Buckets
 from loaderbench.errors import UsageError
-from loaderbench.loaders.adapter import Adapter, Resume
-from loaderbench.loaders.spec import LoaderSpec, Spec
+from loaderbench.loaders.adapter import Adapter, LoaderSpec, Resume, Spec
 from loaderbench.settings import Config
 from loaderbench.trial import opening
 

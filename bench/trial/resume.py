@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any
 
 from loaderbench.audit.resume import END, HEAD, LATER, Seen
-from loaderbench.loaders.custom import Custom
+from loaderbench.loaders.registry import Custom
 from loaderbench.timing.batches import joined_ids
 from loaderbench.trial import opening
-from loaderbench.trial.child import RankContext
 from loaderbench.trial.job import Outcome, TrialJob
 from loaderbench.trial.resumable import Resumable
+from loaderbench.trial.supervisor import RankContext
 from loaderbench.trial.under_test import Library, loader_under_test
 
 

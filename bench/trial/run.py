@@ -6,29 +6,24 @@ from typing import cast
 import psutil
 import torch
 
-from loaderbench.audit.growth import growth_figures
-from loaderbench.audit.ids import IdAudit, empty_batches
+from loaderbench.audit.order import IdAudit, empty_batches
 from loaderbench.cores import usable_cores
 from loaderbench.datasets.audit import LayoutWatch
-from loaderbench.models.build import build_consumer
+from loaderbench.models.steps import build_consumer
 from loaderbench.models.transfer import on_device
-from loaderbench.ranks.barrier import Barrier
+from loaderbench.ranks.barrier import Barrier, StalenessBarrier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.ranks.process_group import GroupCommunicator
-from loaderbench.ranks.staleness import StalenessBarrier
 from loaderbench.results.columns import CodedWarning, Metrics
-from loaderbench.timing.aggregator import Aggregator
+from loaderbench.timing.aggregator import Aggregator, UnitCounter, units_as_counted, units_by_id
 from loaderbench.timing.batches import joined_ids
 from loaderbench.timing.device import DeviceTimer
-from loaderbench.timing.epoch import Epoch, Floats
-from loaderbench.timing.loop import Loop
-from loaderbench.timing.units import UnitCounter, units_as_counted, units_by_id
-from loaderbench.trial.child import RankContext
-from loaderbench.trial.contention import CoreTimes, contention
+from loaderbench.timing.loop import Epoch, Floats, Loop
 from loaderbench.trial.freezer import own_clock, report_warm
 from loaderbench.trial.job import Outcome, TrialJob
-from loaderbench.trial.memory_watch import MemoryWatch
-from loaderbench.trial.tree import ResourceUsage, cpu_seconds, own_tree, resource_usage
+from loaderbench.trial.memory_growth import MemoryWatch, growth_figures
+from loaderbench.trial.supervisor import RankContext
+from loaderbench.trial.tree import CoreTimes, ResourceUsage, contention, cpu_seconds, own_tree, resource_usage
 from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 

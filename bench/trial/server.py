@@ -30,7 +30,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _PRELOADED = (
     "numpy.ma",  # which np.unique imports
     "torch._dynamo",
-    *(f"loaderbench.loaders.shared.{module}" for module in ("indexed", "torch_loader")),
+    "loaderbench.loaders.shared.torch_loader",
     *(f"loaderbench.trial.{task}" for task in ("convert", "resume", "run", "verify")),
 )
 

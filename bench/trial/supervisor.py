@@ -1,24 +1,164 @@
-"""The watchdog: forks a trial's ranks, sees that they make progress, and leaves nothing of them behind."""
+"""A trial's ranks: forked, watched for progress, and ended with nothing left behind."""
 
+import faulthandler
+import gc
 import math
 import mmap
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import time
-from contextlib import suppress
+import traceback
+from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NoReturn
 
 import psutil
+import torch
+import torch.distributed as dist
 
-from loaderbench.trial import causes, child, freezer
-from loaderbench.trial.job import Outcome, Request
-from loaderbench.trial.tree import ResourceUsage, own_tree, resource_usage, unreaped_signal
+from loaderbench import user_code
+from loaderbench.errors import Unavailable
+from loaderbench.loaders.setup import cuda
+from loaderbench.ranks.communicator import Communicator
+from loaderbench.ranks.process_group import GroupCommunicator, HostCommunicator
+from loaderbench.trial import environment, freezer, opening
+from loaderbench.trial import job as causes
+from loaderbench.trial.job import Outcome, Ranks, Request, TrialJob
+from loaderbench.trial.tree import ResourceUsage, die_with_parent, own_tree, resource_usage, unreaped_signal
+
+LOG = "output.log"
+_CLOSING_S = 10
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """What a task is given in the process that runs it."""
+
+    comm: Communicator
+    device: torch.device
+    local_ranks: int  # on this host
+    forks: int  # of this fork server
+    scratch: Path  # common to this host's ranks
+    heartbeat: Any
+    cleanup: ExitStack  # unwound once the outcome is safe, so that a library that hangs on closing loses nothing
+
+    def report_progress(self) -> None:
+        self.heartbeat[0] = time.monotonic()
+
+
+def outcome_path(scratch: Path, rank: int) -> Path:
+    return scratch / f"outcome-{rank}.pickle"
+
+
+def main(request: Request, rank: int, scratch: Path, heartbeat: Any, port: int) -> NoReturn:
+    me, code, cleanup = os.getpid(), 1, ExitStack()
+    try:
+        _leave_server(request, scratch)
+        try:
+            job = pickle.loads(request.job)
+            if isinstance(job, TrialJob) and job.config.allocator:
+                environment.retain()
+            local_rank, local_ranks = _export_rank(request.ranks, rank, port)
+            device = _device(local_rank) if isinstance(job, TrialJob) and job.config.gpus else _cpu_only()
+            comm = _join(request.ranks, rank, scratch, device)
+            # Under torchrun each rank has a watchdog, and so a folder, of its own. A host's ranks use their first's.
+            common = comm.all_gather(scratch)[rank - local_rank] if request.ranks.rendezvous else scratch
+            context = RankContext(comm, device, local_ranks, len(request.ranks.here), common, heartbeat, cleanup)
+            outcome: Outcome = user_code.load(request.task)(job, context)
+            gc.disable()  # a DataLoader that is collected together with its queues waits 5 s for each worker
+            outcome.code = opening.code_of(job.config) if isinstance(job, TrialJob) else {}
+        except BaseException as error:
+            traceback.print_exc()
+            outcome = causes.of_error(error, f"Rank {rank}: " if request.ranks.size > 1 else "")
+        if os.getpid() == me:  # and not a library's fork that has lost its way
+            partial = scratch / f"partial-{rank}"
+            partial.write_bytes(pickle.dumps(outcome))
+            partial.rename(outcome_path(scratch, rank))
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_CLOSING_S if outcome.status == "ok" else 1)
+            code = 0
+            cleanup.close()
+            _end_workers()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # no exit handlers: they are the server's, or a library's last call home
+
+
+def _end_workers() -> None:
+    """The watchdog would, but only once this process is gone, and each takes as long to give back its memory."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def _leave_server(request: Request, scratch: Path) -> None:
+    die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    log = os.open(scratch / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    os.close(log)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.environ.update(request.environment, TMPDIR=str(scratch))
+    tempfile.tempdir = None
+    _fork_by_default()
+
+
+def _fork_by_default() -> None:
+    """Python 3.14 would start workers from a forkserver, and each would import torch again.
+
+    It is the default that changes: after `set_start_method("fork")`, a user's own call of it would raise.
+    """
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
+
+
+def _export_rank(ranks: Ranks, rank: int, port: int) -> tuple[int, int]:
+    """The variables from which libraries learn their rank. Under torchrun they are set already."""
+    if ranks.rendezvous is None:
+        names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+        for name in names:
+            os.environ.pop(name, None)
+        if ranks.size > 1:
+            values = (rank, rank, ranks.size, ranks.size, "127.0.0.1", port)
+            os.environ.update(zip(names, map(str, values), strict=True))
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _cpu_only() -> torch.device:
+    """Optimisers, FFCV and others start CUDA wherever they see a GPU."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return torch.device("cpu")
+
+
+def _device(local_rank: int) -> torch.device:
+    if obstacle := cuda.torch_obstacle():
+        raise Unavailable(f"{obstacle} To measure without a GPU, set gpus=0.")
+    if local_rank >= (count := torch.cuda.device_count()):
+        raise Unavailable(f"torch sees {count} GPUs on this host, too few for its ranks: use fewer, or set gpus=0.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _join(ranks: Ranks, rank: int, scratch: Path, device: torch.device) -> Communicator:
+    if ranks.size == 1:
+        return Communicator()
+    if ranks.rendezvous is None:
+        return HostCommunicator(scratch, rank, ranks.size, device)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return GroupCommunicator(dist.PrefixStore(ranks.rendezvous, store), rank, ranks.size, device)
+
 
 _POLL_S = 0.01
 _STALL_S = 3
@@ -64,7 +204,7 @@ class Watchdog:
         for rank in request.ranks.here:
             if (pid := os.fork()) == 0:
                 sweep.close()
-                child.main(request, rank, self._scratch, self._shared, port)
+                main(request, rank, self._scratch, self._shared, port)
             self._ranks[pid] = rank
             if may_freeze:  # should the server be killed, the kernel wakes and hangs up on a stopped group of its own
                 os.setpgid(pid, pid)
@@ -80,7 +220,7 @@ class Watchdog:
             if self._sweep.poll(min(_POLL_S, left)):
                 raise EOFError  # the sweep says nothing during a trial, so it is gone
             if outcome := self._ending() or self._standstill():
-                outcome.log = _tail(self._scratch / child.LOG)
+                outcome.log = _tail(self._scratch / LOG)
                 if outcome.status == "ok":
                     outcome.metrics["sliced"] = bool(self._frozen_at)
                 outcome.had_neighbours = bool(self._frozen_at or self._neighbours.frozen)
@@ -139,7 +279,7 @@ class Watchdog:
             self._last_progress, self._last_heartbeat = now, self._shared[freezer.HEARTBEAT]
         elif now - max(self._last_progress, self._last_look) > _STALL_S:
             workers = [process.pid for process in self._neighbours.running() if process.pid not in self._ranks]
-            if failure := causes.of_lost_batch(_tail(self._scratch / child.LOG)) or _lost_worker(workers):
+            if failure := causes.of_lost_batch(_tail(self._scratch / LOG)) or _lost_worker(workers):
                 return failure
             self._last_look = now
         elif now - self._last_progress > request.timeout_s:
@@ -189,7 +329,7 @@ def _timeout(request: Request, running: dict[int, int]) -> Outcome:
 
 
 def _read(scratch: Path, rank: int) -> Outcome | None:
-    path = child.outcome_path(scratch, rank)
+    path = outcome_path(scratch, rank)
     return pickle.loads(path.read_bytes()) if path.exists() else None
 
 

@@ -4,21 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from loaderbench import factory
-from loaderbench.audit.ids import IdAudit, audit_ids, with_way_out
-from loaderbench.audit.shuffle import quality_of
+from loaderbench import user_code
+from loaderbench.audit.order import IdAudit, audit_ids, quality_of, with_way_out
 from loaderbench.datasets.modality import find_modality
-from loaderbench.loaders.custom import Custom
-from loaderbench.loaders.registry import find_adapter
-from loaderbench.loaders.spec import LoaderSpec
-from loaderbench.models.consumer import ModelSpec
+from loaderbench.loaders.adapter import LoaderSpec
+from loaderbench.loaders.registry import Custom, find_adapter
+from loaderbench.models.steps import ModelSpec
 from loaderbench.results.columns import Metrics
 from loaderbench.timing.batches import BatchReader
-from loaderbench.timing.epoch import Epoch
+from loaderbench.timing.loop import Epoch
 from loaderbench.trial import opening
-from loaderbench.trial.child import RankContext
 from loaderbench.trial.job import THREADS_PER_WORKER, Data, TrialJob
 from loaderbench.trial.resumable import has_state
+from loaderbench.trial.supervisor import RankContext
 
 
 class LoaderUnderTest(ABC):
@@ -63,9 +61,9 @@ class OwnLoader(LoaderUnderTest):
         super().__init__(job, context)
         self.adapter, knobs = Custom(), job.config.loader.knobs
         self.is_audited = knobs.get("audit") is not False
-        self._count = factory.load(knobs["count"]) if knobs.get("count") else None
-        self.units = factory.load(knobs["units"]) if knobs.get("units") else None
-        factory.load(knobs["factory"])  # for its imports
+        self._count = user_code.load(knobs["count"]) if knobs.get("count") else None
+        self.units = user_code.load(knobs["units"]) if knobs.get("units") else None
+        user_code.load(knobs["factory"])  # for its imports
 
     def _open(self) -> Iterable[Any]:
         return self.adapter.open(self.basic)

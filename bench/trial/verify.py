@@ -3,18 +3,17 @@
 from dataclasses import replace
 from statistics import fmean
 
-from loaderbench.audit import randomness
-from loaderbench.audit.ids import IdAudit
+from loaderbench.audit import order
+from loaderbench.audit.order import IdAudit
 from loaderbench.datasets.audit import ContentAudit
 from loaderbench.datasets.in_place import reference
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.work import Work
+from loaderbench.datasets.schema import Work
 from loaderbench.errors import Unsupported
-from loaderbench.timing.epoch import Epoch
-from loaderbench.timing.loop import Loop, Step
-from loaderbench.timing.method import Method
-from loaderbench.trial.child import RankContext
+from loaderbench.timing.loop import Epoch, Loop, Step
+from loaderbench.timing.protocols import Method
 from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.supervisor import RankContext
 from loaderbench.trial.under_test import Library, LoaderUnderTest, OwnLoader
 
 Ranks = list[list[Epoch]]
@@ -64,9 +63,9 @@ def _audit_library(tested: Library, data: Prepared) -> tuple[Ranks, IdAudit]:
         content.augmentation_problem([batch for own in comm.all_gather(content.augmentations) for batch in own])
     )
     if config.shuffle:
-        found.append(randomness.shuffle_problem(ranks))
+        found.append(order.shuffle_problem(ranks))
     elif tested.adapter.supports.ordered and tested.share.world_size == 1 and not config.bucketing:
-        found.append(randomness.order_problem(ranks[comm.rank][-1], tested.share.ids(), config.batch_size))
+        found.append(order.order_problem(ranks[comm.rank][-1], tested.share.ids(), config.batch_size))
     by_rank = [[problem for problem in own if problem] for own in comm.all_gather(found)]
     audit.problems = (audit.problems or first_pass.problems) + next(filter(None, by_rank), [])
     return ranks, audit

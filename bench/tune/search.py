@@ -9,9 +9,92 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from loaderbench.tune.nes import Floats, Strategy, population
-from loaderbench.tune.surface import Surface
+Floats = NDArray[np.float64]
+
+
+def population(dimensions: int) -> int:
+    size = 4 + int(3 * math.log(dimensions))
+    return size + size % 2
+
+
+def utilities(size: int) -> Floats:
+    """Best first. They add up to zero."""
+    weights = np.maximum(0, math.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
+    return np.asarray(weights / weights.sum() - 1 / size)
+
+
+@dataclass(frozen=True, eq=False)
+class Strategy:
+    """The noise depends only on seed, generation and index, so the scores are all that a resumed search needs."""
+
+    mean: Floats
+    sigma: Floats
+    seed: int
+    generation: int = 0
+
+    def noise(self) -> Floats:
+        """Rows 2k and 2k + 1 mirror each other."""
+        pairs = range(population(len(self.mean)) // 2)
+        draws = (np.random.default_rng([self.seed, self.generation, k]).standard_normal(len(self.mean)) for k in pairs)
+        return np.array([sign * z for z in draws for sign in (1, -1)])
+
+    def candidates(self) -> Floats:
+        return self.mean + self.sigma * self.noise()
+
+    def after(self, scores: Sequence[float]) -> "Strategy":
+        """The next generation, given each candidate's score. Higher is better, and only the order counts."""
+        z, dimensions = self.noise(), len(self.mean)
+        ranked, by_rank = np.sort(scores)[::-1], utilities(len(z))
+        # Equals share their utilities, or a generation that failed throughout would pull towards its first member.
+        utility = np.array([by_rank[ranked == score].mean() for score in scores])
+        rate = (3 + math.log(dimensions)) / (5 * math.sqrt(dimensions))
+        return replace(
+            self,
+            mean=self.mean + self.sigma * (utility @ z),
+            sigma=self.sigma * np.exp(rate / 2 * (utility @ (z**2 - 1))),
+            generation=self.generation + 1,
+        )
+
+
+Positions = tuple[int, ...]
+_LENGTH = 0.7  # of an axis: over this distance scores stay alike
+_PER_AXIS, _BETWEEN_AXES, _NOISE = 0.3, 0.03, 0.05**2  # variances of log speed
+_BELOW_WORST = 0.3  # where a failure counts
+
+
+class Surface:
+    """Gaussian-process regression with a Matérn kernel that is mostly a sum over the axes, as the log of speed is."""
+
+    def __init__(self, sizes: Sequence[int], scores: Mapping[Positions, Sequence[float]]) -> None:
+        """At least one score must be finite."""
+        self._sizes = sizes
+        self._tried = np.array([at for at, own in scores.items() for _ in own])
+        found = np.array([score for own in scores.values() for score in own])
+        self._failed = set(map(tuple, self._tried[np.isinf(found)].tolist()))
+        found = np.maximum(found, found[np.isfinite(found)].min() - _BELOW_WORST)
+        self._level = found.mean()
+        self._inverse = np.linalg.inv(self._kernel(self._tried) + _NOISE * np.eye(len(found)))
+        self._weights = self._inverse @ (found - self._level)
+
+    def height(self, at: Positions) -> float:
+        return float(self._level + (self._kernel(np.array([at])) @ self._weights)[0])
+
+    def most_promising(self) -> Positions:
+        """Where the height plus one standard deviation is greatest."""
+        everywhere = np.array([at for at in product(*map(range, self._sizes)) if at not in self._failed] or self._tried)
+        kernel = self._kernel(everywhere)
+        variance = _PER_AXIS * len(self._sizes) + _BETWEEN_AXES - ((kernel @ self._inverse) * kernel).sum(1)
+        return tuple(everywhere[(kernel @ self._weights + np.sqrt(variance.clip(0))).argmax()].tolist())
+
+    def _kernel(self, points: NDArray[np.int64]) -> Floats:
+        parts = []
+        for axis, size in enumerate(self._sizes):
+            distance = 3**0.5 * np.abs(np.arange(size)[:, None] - self._tried[:, axis]) / size / _LENGTH
+            parts.append(((1 + distance) * np.exp(-distance))[points[:, axis]])
+        return np.asarray(_PER_AXIS * np.sum(parts, 0) + _BETWEEN_AXES * np.prod(parts, 0))
+
 
 FAILED = -math.inf
 _FIRST_SIGMA = 0.25  # of each axis

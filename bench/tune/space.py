@@ -7,13 +7,12 @@ from typing import Any
 
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
-from loaderbench.config.interpolation import references
-from loaderbench.config.overrides import Added, parse
+from loaderbench.config.overrides import Added, parse, references
 from loaderbench.cores import usable_cores
 from loaderbench.errors import UsageError
 from loaderbench.results.grouping import PIXEL_LEVERS, SAME_PIXELS
 from loaderbench.settings import Config, RunOptions
-from loaderbench.sweep.levers import keeping_pixels
+from loaderbench.sweep.optimisations import keeping_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan
 from loaderbench.tune.search import Space
 

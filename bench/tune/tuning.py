@@ -16,11 +16,11 @@ from loaderbench.results.folder import ResultFolder
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import MARGIN, Interval
 from loaderbench.settings import Config
-from loaderbench.storage.source import Sources
-from loaderbench.sweep.contest import Contest
-from loaderbench.sweep.display import namer
-from loaderbench.sweep.levers import Change, changing_pixels
+from loaderbench.storage.stores import Sources
+from loaderbench.sweep.optimisations import Change, changing_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, in_one_heat, in_rounds, plan_all, timed_alike, trial_of
+from loaderbench.sweep.progress import namer
+from loaderbench.sweep.race import Contest
 from loaderbench.sweep.records import Row
 from loaderbench.sweep.support import adapter_of
 from loaderbench.sweep.sweep import Sweep

@@ -4,11 +4,11 @@ import importlib
 import itertools
 from pathlib import Path
 
-from loaderbench.loaders.spec import Spec
+from loaderbench.loaders.adapter import Spec
 from loaderbench.trial import opening
-from loaderbench.trial.child import RankContext
 from loaderbench.trial.freezer import own_clock, report_warm
 from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.supervisor import RankContext
 
 
 def run(job: TrialJob, context: RankContext) -> Outcome:

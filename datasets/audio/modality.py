@@ -8,9 +8,8 @@ import numpy as np
 from loaderbench.datasets.extras import import_extra
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.modality import Case, Footprint, Lengths, Modality
-from loaderbench.datasets.schema import Schema
+from loaderbench.datasets.schema import Schema, Work
 from loaderbench.datasets.sources.source import Forecast
-from loaderbench.datasets.work import Work
 
 if TYPE_CHECKING:
     from loaderbench.datasets.audit import ContentAudit

@@ -9,7 +9,7 @@ from loaderbench.datasets.audio.work import HOP_S, WINDOW_S, AudioWork
 from loaderbench.datasets.objective import Classifier
 
 if TYPE_CHECKING:
-    from loaderbench.models.consumer import ModelSpec
+    from loaderbench.models.steps import ModelSpec
 
 WIDTH, LAYERS = 128, 3
 

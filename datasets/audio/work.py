@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from loaderbench.datasets.audio.sources import SCHEMA
 from loaderbench.datasets.audit import ContentAudit
 from loaderbench.datasets.padding import PaddedLayout, PaddedWork
-from loaderbench.datasets.schema import Row
-from loaderbench.datasets.work import Sample
+from loaderbench.datasets.schema import Row, Sample
 
 Signal = NDArray[np.float32]
 WINDOW_S, HOP_S = 0.025, 0.010

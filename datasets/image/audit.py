@@ -14,7 +14,7 @@ from loaderbench.datasets.audit import ContentAudit, LayoutWatch
 from loaderbench.datasets.image.shrunk import original_of
 from loaderbench.datasets.image.work import CUTOUT, ImageWork
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.datasets.schema import Batch, Sample, Work
 
 _BOX_TOLERANCE = 0.05  # pixels
 _SINGLE_IMAGE_SLACK = 2.0  # in 255ths: decoders part most on the few most detailed images

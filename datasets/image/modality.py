@@ -18,9 +18,8 @@ from loaderbench.datasets.image.sources.source import ImageSource
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.modality import Case, Footprint, Modality
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Row, Schema
+from loaderbench.datasets.schema import Row, Schema, Work
 from loaderbench.datasets.sources.source import Forecast
-from loaderbench.datasets.work import Work
 from loaderbench.errors import Unsupported, UsageError
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from loaderbench.datasets.objective import Objective, best_class
 from loaderbench.errors import UsageError
 
 if TYPE_CHECKING:
-    from loaderbench.models.consumer import ModelSpec
+    from loaderbench.models.steps import ModelSpec
 
 
 class Classification(Objective):

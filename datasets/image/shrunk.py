@@ -18,8 +18,8 @@ from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.image.manifest import ImageManifest
 from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.image.sources.images import QUALITY, encode
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.prepared import Prepared, write_prepared
-from loaderbench.datasets.sources.parallel import parallel_map
 
 _ORIGINAL = "original.json"  # not in the manifest, since the fingerprint must not depend on where the data lies
 

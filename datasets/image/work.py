@@ -12,13 +12,12 @@ from PIL.Image import Image
 from torch.utils.data import default_collate
 from torchvision.transforms.v2 import functional
 
-from loaderbench import factory
+from loaderbench import user_code as factory
 from loaderbench.datasets.image import geometry
 from loaderbench.datasets.image.decoders import DECODERS, Picture, header_of, load_reduced, resized, size_of
 from loaderbench.datasets.image.geometry import Crop, Size
 from loaderbench.datasets.image.record import NO_BOXES, NO_LABELS, SCHEMAS, Boxes, Task
-from loaderbench.datasets.schema import Ints, Row, Schema
-from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.datasets.schema import Batch, Ints, Row, Sample, Schema, Work
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 STD = np.array([0.229, 0.224, 0.225], np.float32)

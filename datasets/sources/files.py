@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets.sources.parallel import CHUNK_BYTES, parallel_map
+from loaderbench.datasets.parallel import CHUNK_BYTES, parallel_map
 from loaderbench.errors import UsageError, unknown
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import ClassVar
 import numpy as np
 
 from loaderbench.datasets.extras import require_extra
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.schema import Row
-from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.datasets.sources.source import Contents, Forecast, Recipe, Source
 from loaderbench.errors import unknown
 

@@ -11,11 +11,11 @@ from typing import IO, Any, ClassVar, NamedTuple
 from unicodedata import normalize
 
 from loaderbench.datasets.extras import require_extra
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.sources import files, tables
 from loaderbench.datasets.sources.bad_input import BadInput
 from loaderbench.datasets.sources.class_folders import SUFFIXES, ClassFolders
 from loaderbench.datasets.sources.labels import in_order
-from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.datasets.sources.sampling import fair_order
 from loaderbench.datasets.sources.sheets import column_name
 from loaderbench.datasets.sources.source import Contents, Recipe, Records, Source

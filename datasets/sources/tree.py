@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, ClassVar, TypeVar
 
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.sources import files
-from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.errors import UsageError
 
 Item = TypeVar("Item")

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.modality import Case, Footprint, Lengths, Modality
-from loaderbench.datasets.schema import Schema
+from loaderbench.datasets.schema import Schema, Work
 from loaderbench.datasets.sources.source import Forecast
 from loaderbench.datasets.text.tokenizer import load_tokenizer
-from loaderbench.datasets.work import Work
 
 if TYPE_CHECKING:
     from loaderbench.datasets.audit import ContentAudit

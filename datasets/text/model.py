@@ -8,7 +8,7 @@ from torch import nn
 from loaderbench.datasets.objective import Objective
 
 if TYPE_CHECKING:
-    from loaderbench.models.consumer import ModelSpec
+    from loaderbench.models.steps import ModelSpec
 
 WIDTH, HEADS, LAYERS = 128, 4, 2
 MOST_OUTPUTS = 1024  # one for each of 50,000 tokens would cost 16 times the rest, and gigabytes a batch

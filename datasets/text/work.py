@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from loaderbench.datasets.audit import ContentAudit
 from loaderbench.datasets.padding import PaddedLayout, PaddedWork
-from loaderbench.datasets.schema import Row, Schema
+from loaderbench.datasets.schema import Row, Sample, Schema
 from loaderbench.datasets.text.tokenizer import Tokenizer
-from loaderbench.datasets.work import Sample
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from loaderbench.datasets.audit import ContentAudit, LayoutWatch
+from loaderbench.datasets.schema import Batch
 from loaderbench.datasets.video.decoders import in_sequence
 from loaderbench.datasets.video.work import VideoWork
-from loaderbench.datasets.work import Batch
 
 _NEIGHBOUR_MARGIN = 0.1  # in 255ths: by so much a neighbouring frame may fit better, as in a still scene
 _ENOUGH_BITS = 50

@@ -11,10 +11,9 @@ from loaderbench.datasets.extras import import_extra
 from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.datasets.modality import Case, Footprint, Lengths, Modality
-from loaderbench.datasets.schema import Schema
+from loaderbench.datasets.schema import Schema, Work
 from loaderbench.datasets.sources.source import Forecast
 from loaderbench.datasets.video import decoders, sources
-from loaderbench.datasets.work import Work
 from loaderbench.errors import Unavailable, Unsupported
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from torch import nn
 from loaderbench.datasets.objective import Classifier
 
 if TYPE_CHECKING:
-    from loaderbench.models.consumer import ModelSpec
+    from loaderbench.models.steps import ModelSpec
 
 WIDTHS = (32, 64, 128, 256)
 

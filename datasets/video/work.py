@@ -11,11 +11,10 @@ from torchvision.transforms.v2 import functional
 
 from loaderbench.datasets.image import geometry
 from loaderbench.datasets.image.geometry import Size
-from loaderbench.datasets.schema import Row
+from loaderbench.datasets.schema import Batch, Row, Sample, Work
 from loaderbench.datasets.video import decoders
 from loaderbench.datasets.video.decoders import Pixels
 from loaderbench.datasets.video.sources import SCHEMA
-from loaderbench.datasets.work import Batch, Sample, Work
 
 DECODERS = {"pyav": decoders.by_seeking, "torchcodec": decoders.with_torchcodec}
 _FIELDS = ("id", "label", "start", "length", "video")  # a library may add its own to a sample

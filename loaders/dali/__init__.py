@@ -7,10 +7,9 @@ from typing import Any
 
 from loaderbench.datasets.location import S3Access
 from loaderbench.errors import Unavailable, UsageError
-from loaderbench.loaders.adapter import OWN_OPERATORS, Adapter, Knobs, Support
+from loaderbench.loaders.adapter import OWN_OPERATORS, Adapter, Knobs, LoaderSpec, Support
 from loaderbench.loaders.dali import builds
 from loaderbench.loaders.shared.own_operators import refuse_foreign_work
-from loaderbench.loaders.spec import LoaderSpec
 
 AUTHORITIES = Path("/etc/pki/tls/certs/ca-bundle.crt")  # Red Hat's place, which is compiled into its wheels
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from loaderbench.errors import Unavailable
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Package
 from loaderbench.loaders.setup import cuda
-from loaderbench.loaders.setup.pins import version_of
+from loaderbench.loaders.setup.environments import version_of
 
 
 def _build(major: int, nvjpeg: str) -> Package:

@@ -6,8 +6,8 @@ import numpy as np
 from nvidia.dali import fn, math, newaxis, types
 
 from loaderbench.datasets.image.work import CUTOUT, IMAGENET_CENTRE, ImageWork
+from loaderbench.loaders.adapter import ImageSpec
 from loaderbench.loaders.shared.own_operators import resizes
-from loaderbench.loaders.spec import ImageSpec
 
 Node = Any
 

@@ -11,10 +11,9 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
 from loaderbench.datasets.image.manifest import ImageManifest
 from loaderbench.datasets.image.record import Boxes
-from loaderbench.datasets.schema import Ints
-from loaderbench.datasets.work import Batch
+from loaderbench.datasets.schema import Batch, Ints
+from loaderbench.loaders.adapter import ImageSpec
 from loaderbench.loaders.dali import graph
-from loaderbench.loaders.spec import ImageSpec
 
 READER = "reader"
 

@@ -6,11 +6,9 @@ from typing import Any
 
 from loaderbench.datasets.image.manifest import ImageManifest
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.adapter import OWN_OPERATORS, Adapter, Knobs, Support
+from loaderbench.loaders.adapter import OWN_OPERATORS, Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.ffcv import build
-from loaderbench.loaders.package import Package
 from loaderbench.loaders.shared.own_operators import refuse_foreign_work, resizes
-from loaderbench.loaders.spec import LoaderSpec
 
 _STRAY_PNG_SHARE = 0.001
 

@@ -19,12 +19,11 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from loaderbench.datasets.image.manifest import ImageManifest
-from loaderbench.datasets.schema import Ints
-from loaderbench.datasets.work import Batch
+from loaderbench.datasets.schema import Batch, Ints
+from loaderbench.loaders.adapter import LoaderSpec
 from loaderbench.loaders.ffcv.beton import ARRAYS, CUSTOM_FIELDS, FILE, ROW
 from loaderbench.loaders.ffcv.steps import ProcessRows, decoder, finishing_steps
 from loaderbench.loaders.shared.patches import patched
-from loaderbench.loaders.spec import LoaderSpec
 
 log = logging.getLogger(__name__)
 

@@ -22,12 +22,12 @@ from loaderbench.datasets.image import geometry
 from loaderbench.datasets.image.decoders import with_pillow
 from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.image.work import CUTOUT, IMAGENET_CENTRE
-from loaderbench.datasets.work import Batch, Sample
+from loaderbench.datasets.schema import Batch, Sample
+from loaderbench.loaders.adapter import ImageSpec, LoaderSpec
 from loaderbench.loaders.ffcv import needs_pillow
 from loaderbench.loaders.ffcv.beton import CUSTOM_FIELDS, FILE, RAW
 from loaderbench.loaders.shared.own_operators import resizes
 from loaderbench.loaders.shared.records import to_row
-from loaderbench.loaders.spec import ImageSpec, LoaderSpec
 
 _centre = numba.njit(geometry.centre, fastmath=False)  # fast arithmetic could round a side the other way
 

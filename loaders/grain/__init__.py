@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.records import to_record
-from loaderbench.loaders.spec import LoaderSpec
 
 
 class Grain(Adapter):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from loaderbench.datasets.work import Batch, Sample, Work
+from loaderbench.datasets.schema import Batch, Sample, Work
+from loaderbench.loaders.adapter import LoaderSpec
 from loaderbench.loaders.shared.records import to_row
-from loaderbench.loaders.spec import LoaderSpec
 
 
 class RankLoader:

@@ -7,9 +7,7 @@ from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unavailable, Unsupported
-from loaderbench.loaders.adapter import Adapter, Knobs, Resume, Support
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Resume, Support
 
 
 class HuggingFace(Adapter):

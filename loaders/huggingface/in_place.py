@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from datasets.iterable_dataset import ArrowExamplesIterable
 
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Origin
 from loaderbench.datasets.schema import Ints
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.adapter import LoaderSpec
 
 _FEATURES = datasets.Features(
     {"id": datasets.Value("int64"), "image": datasets.Image(decode=False), "label": datasets.Value("int64")}

@@ -13,16 +13,15 @@ import pyarrow
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import BatchSampler, get_worker_info
 
-from loaderbench.datasets.work import Batch, Work
+from loaderbench.datasets.schema import Batch, Work
 from loaderbench.errors import UsageError
+from loaderbench.loaders.adapter import LoaderSpec
 from loaderbench.loaders.huggingface.in_place import in_place
 from loaderbench.loaders.huggingface.parquet import to_row
 from loaderbench.loaders.shared.credentials import for_s3fs
 from loaderbench.loaders.shared.epochs import Epochs, end_workers
-from loaderbench.loaders.shared.indexed import EpochSampler
 from loaderbench.loaders.shared.patches import patched
-from loaderbench.loaders.shared.torch_loader import data_loader, loader_options
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.shared.torch_loader import EpochSampler, data_loader, loader_options
 
 MANY_SHARDS_PER_RANK = 10  # from here on, one shard more or less hardly matters
 LONG_ARRAY = 256  # values. From here on, an Arrow table for each row costs less than a Python list

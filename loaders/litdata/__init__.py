@@ -6,11 +6,9 @@ from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.litdata import blocks
-from loaderbench.loaders.package import Package
 from loaderbench.loaders.shared.torch_loader import loader_options
-from loaderbench.loaders.spec import LoaderSpec
 
 
 class LitData(Adapter):

@@ -14,11 +14,11 @@ from litdata.streaming import downloader
 from litdata.utilities.env import _DistributedEnv
 
 from loaderbench.datasets.location import S3Access
-from loaderbench.datasets.work import Sample
+from loaderbench.datasets.schema import Sample
+from loaderbench.loaders.adapter import LoaderSpec
 from loaderbench.loaders.litdata import blocks
 from loaderbench.loaders.shared.credentials import as_in_boto3
 from loaderbench.loaders.shared.epochs import end_workers
-from loaderbench.loaders.spec import LoaderSpec
 
 LONG_RUN = 16  # consecutive samples
 

@@ -6,9 +6,7 @@ from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import unknown
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 
 SHUFFLES = ("py1e", "py1br", "py1s", "py2s", "naive")
 

@@ -17,11 +17,10 @@ from streaming.base.shared import prefix
 from streaming.base.storage.download import S3Downloader
 
 from loaderbench.datasets.location import S3Access
-from loaderbench.datasets.schema import Ints
-from loaderbench.datasets.work import Sample
+from loaderbench.datasets.schema import Ints, Sample
+from loaderbench.loaders.adapter import LoaderSpec
 from loaderbench.loaders.shared.patches import patched, ranks_as_in
 from loaderbench.loaders.shared.torch_loader import data_loader
-from loaderbench.loaders.spec import LoaderSpec
 
 
 class Samples(StreamingDataset):  # type: ignore[misc]

@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 from packaging.requirements import Requirement
 
 from loaderbench.errors import Unavailable
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.setup import isolated, pins
+from loaderbench.loaders.adapter import Package
+from loaderbench.loaders.setup import environments
 from loaderbench.loaders.setup.environments import Installation, locate
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def install(name: str, package: Package) -> Installation:
     try:
         found = locate(name, package)
     except Unavailable:
-        if not pins.pins(package) or pins.obstacle(package):
+        if not environments.pins(package) or environments.obstacle(package):
             raise
     else:
         log.info("%s %s is already installed.", package.distribution, found.version)
@@ -42,10 +42,10 @@ def install(name: str, package: Package) -> Installation:
         raise Unavailable(f"This environment has no pip: run `{shlex.quote(sys.executable)} -m ensurepip`.")
     if package.isolated:
         log.info("Installing %s into an environment of its own…", package.distribution)
-        isolated.create(package, lambda python: _fill(python, package, pins.pins(package), KEPT))
+        environments.create(package, lambda python: _fill(python, package, environments.pins(package), KEPT))
     else:
         log.info("Installing %s…", package.distribution)
-        _fill(Path(sys.executable), package, pins.absent(package), (*KEPT, "numpy"))
+        _fill(Path(sys.executable), package, environments.absent(package), (*KEPT, "numpy"))
     importlib.invalidate_caches()
     found = locate(name, package)
     log.info("Installed %s %s.", package.distribution, found.version)
@@ -56,7 +56,9 @@ def _fill(python: Path, package: Package, wanted: Sequence[Requirement], kept: C
     alone = {Requirement(text) for text in package.without_dependencies}
     with TemporaryDirectory(prefix="loaderbench-install-") as scratch:
         constraints = Path(scratch, "constraints.txt")
-        constraints.write_text("".join(f"{name}=={version}\n" for name in kept if (version := pins.version_of(name))))
+        constraints.write_text(
+            "".join(f"{name}=={version}\n" for name in kept if (version := environments.version_of(name)))
+        )
         variables = package.build_environment(Path(scratch)) if package.build_environment else {}
         if first := [str(pin) for pin in wanted if pin not in alone]:
             _pip(python, ["--constraint", str(constraints), *first], variables)

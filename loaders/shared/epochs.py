@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from loaderbench.loaders.shared.indexed import EpochSampler
+from loaderbench.loaders.shared.torch_loader import EpochSampler
 
 
 class Epochs:

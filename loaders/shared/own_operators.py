@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.spec import ImageSpec
+from loaderbench.loaders.adapter import ImageSpec
 
 if TYPE_CHECKING:
     from loaderbench.datasets.image.work import ImageWork

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.spec import Spec
+from loaderbench.loaders.adapter import Spec
 
 _ONE_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 

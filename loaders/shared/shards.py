@@ -13,9 +13,9 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loaderbench.datasets.schema import Row
+from loaderbench.loaders.adapter import LoaderSpec, Spec
 from loaderbench.loaders.shared.epochs import Epochs
 from loaderbench.loaders.shared.torch_loader import data_loader
-from loaderbench.loaders.spec import LoaderSpec, Spec
 
 Shard = TypeVar("Shard")
 Item = TypeVar("Item")

@@ -6,11 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loaderbench.loaders.adapter import Adapter, Knobs, Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.epochs import Running
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.spec import LoaderSpec
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles
 
 
 class Spdl(Adapter):

@@ -13,9 +13,8 @@ from libraries import require, require_minio
 from loaderbench.config.expand import config_from_keys
 from loaderbench.config.groups import Groups
 from loaderbench.loaders.registry import adapter_names, find_adapter
-from loaderbench.storage.minio import find_minio
-from loaderbench.storage.server import Server
-from loaderbench.trial.containment import contained
+from loaderbench.storage.minio import Server, find_minio
+from loaderbench.trial.environment import contained
 from loaderbench.trial.job import Ranks, Request
 
 LIBRARIES = [name for name in adapter_names() if find_adapter(name).supports.local]

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from commands import BROKEN
-from loaderbench.audit.growth import Growth, growth_figures
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.results.grouping import configurations
 from loaderbench.results.load import filled
-from loaderbench.results.warnings import warnings_of
+from loaderbench.results.tables import warnings_of
 from loaderbench.sweep.plan import long_run_of, trial_of
-from loaderbench.timing.epoch import Epoch
-from loaderbench.trial import memory_watch
+from loaderbench.timing.loop import Epoch
+from loaderbench.trial import memory_growth as memory_watch
+from loaderbench.trial.memory_growth import Growth, growth_figures
 
 BATCHES = np.arange(0, 1001, 50)
 

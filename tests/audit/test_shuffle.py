@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from commands import BROKEN
-from loaderbench.audit.shuffle import shuffle_quality
+from loaderbench.audit.order import shuffle_quality
 
 SIZES = [200, 4000, 100_000]
 

@@ -6,7 +6,7 @@ import pytest
 
 from layouts import put
 from libraries import require_minio
-from loaderbench.datasets import usage
+from loaderbench.datasets import cache as usage
 from loaderbench.storage.stores import Stores
 from sources import overwrite_unnoticeably, prepare, write
 from storing import config

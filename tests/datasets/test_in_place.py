@@ -9,7 +9,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.datasets import in_place
 from loaderbench.datasets.location import Location
 from loaderbench.errors import UsageError
-from loaderbench.sweep.unchecked import add_unchecked
+from loaderbench.sweep.runner import add_unchecked
 from loaderbench.trial.job import Outcome
 from sources import prepare, write, write_tar
 from tiny import encode, picture

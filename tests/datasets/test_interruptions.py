@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from loaderbench.datasets.sources.parallel import CHUNK_BYTES, parallel_map
+from loaderbench.datasets.parallel import CHUNK_BYTES, parallel_map
 from loaderbench.errors import UsageError
 
 SCRIPT = """

@@ -4,9 +4,8 @@ import pytest
 
 from commands import own, rows_of
 from libraries import require_minio
-from loaderbench.diagnose.ablation import _TASKS
-from loaderbench.diagnose.diagnosis import diagnose
-from loaderbench.diagnose.sentences import in_words
+from loaderbench.diagnose.ablation import _TASKS, diagnose
+from loaderbench.diagnose.output import in_words
 
 
 def ablation(**speeds):

@@ -16,7 +16,7 @@ import tiny
 from commands import BIN
 from libraries import require_extra, require_minio
 from loaderbench.datasets.modality import find_modality
-from loaderbench.storage.server import Server
+from loaderbench.storage.minio import Server
 from reports import publish
 from simulated import around, save, trials
 from sources import write, write_tar

@@ -16,7 +16,8 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.dali import builds
-from loaderbench.loaders.setup import cuda, pins
+from loaderbench.loaders.setup import cuda
+from loaderbench.loaders.setup import environments as pins
 from loaderbench.loaders.setup.environments import locate
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.sweep import Sweep

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from hosting import files_of, put, wheel
 from loaderbench.loaders.registry import adapter_names, find_adapter
-from loaderbench.loaders.setup import isolated
+from loaderbench.loaders.setup import environments
 
 
 def listed(host):
@@ -56,7 +56,7 @@ print(numpy.__version__, importlib.util.find_spec("torch").origin, ours.__file__
 """
     torch = metadata.distribution("torch").locate_file("torch/__init__.py")
     ours = sys.modules["loaderbench.errors"].__file__
-    assert host.evaluate(code, isolated.interpreter(environment)) == f"0.0.1 {torch} {ours}"
+    assert host.evaluate(code, environments.interpreter(environment)) == f"0.0.1 {torch} {ours}"
     assert list(environment.rglob("clashes.*.pyc"))
     assert host.evaluate("import numpy; print(numpy.__version__)") == metadata.version("numpy")
     assert listed(host)["clashes"]["version"] == "1.0"

@@ -8,8 +8,8 @@ import pytest
 from commands import rows_of
 from hosting import files_of, plain_venv, put
 from loaderbench.errors import Unavailable, UsageError
-from loaderbench.loaders.package import Package
-from loaderbench.loaders.setup import isolated
+from loaderbench.loaders.adapter import Package
+from loaderbench.loaders.setup import environments
 from loaderbench.loaders.setup.environments import locate
 
 # One that we have too, so that there is something to win against.
@@ -47,7 +47,7 @@ def test_its_editable_install_wins_too(tmp_path):
     checkout = tmp_path / "checkout.py"
     checkout.write_text("__version__ = 'checkout'")
     theirs = plain_venv(tmp_path / "theirs", filelock="0.1")
-    (isolated.site_folder(theirs) / "filelock.py").unlink()
+    (environments.site_folder(theirs) / "filelock.py").unlink()
     put(theirs, {"finder.py": EDITABLE.format(file=str(checkout)), "editable.pth": "import finder"})
     assert evaluate(locate("toy", SHARED, str(theirs)), "import filelock; print(filelock.__version__)") == "checkout"
 

@@ -4,7 +4,7 @@ import pytest
 
 from apart import Apart
 from libraries import require_minio
-from loaderbench.storage.server import Server
+from loaderbench.storage.minio import Server
 
 
 @pytest.fixture

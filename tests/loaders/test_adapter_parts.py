@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import specs
 from loaderbench.adapters import EpochSampler, Unavailable, Unsupported, data_loader
-from loaderbench.loaders.shared.indexed import PlainFiles
-from loaderbench.trial.causes import of_error
+from loaderbench.loaders.shared.torch_loader import PlainFiles
+from loaderbench.trial.job import of_error
 
 
 def test_an_adapter_needs_no_knobs(tmp_path):

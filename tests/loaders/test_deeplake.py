@@ -7,7 +7,8 @@ from packaging.requirements import Requirement
 
 import tiny
 from loaderbench.loaders import deeplake as adapter
-from loaderbench.loaders.setup import environments, pins
+from loaderbench.loaders.setup import environments
+from loaderbench.loaders.setup import environments as pins
 from specs import ids, written
 
 

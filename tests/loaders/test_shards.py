@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import tiny
 from loaderbench.datasets.location import Location
+from loaderbench.loaders.adapter import LoaderSpec, Spec
 from loaderbench.loaders.shared.shards import Scan, assign_shards, wanted
-from loaderbench.loaders.spec import LoaderSpec, Spec
 
 
 def cut(count, shard_size):

@@ -4,8 +4,7 @@ import torch
 import odd_models
 from commands import OWN_CODE, own
 from loaderbench.datasets.image.work import ImageWork
-from loaderbench.models.consumer import ModelSpec
-from loaderbench.models.training import Training
+from loaderbench.models.steps import ModelSpec, Training
 
 
 def test_resnet_trains_through_a_last_batch_of_one(trials):

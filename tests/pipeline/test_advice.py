@@ -7,7 +7,7 @@ import yaml
 
 from commands import BROKEN, rows_of
 from loaderbench.config.groups import Groups
-from loaderbench.diagnose.diagnosis import Feeding
+from loaderbench.diagnose.ablation import Feeding
 from loaderbench.results.speeds import Speeds
 from loaderbench.sweep.plan import plan_all
 from loaderbench.tune.space import read_axes
@@ -44,7 +44,7 @@ def test_pixels_change_only_if_asked_and_the_price_is_given(command, photos, tmp
 
 
 def test_diagnose_measures_its_remedies(command, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr("loaderbench.diagnose.diagnosis._shares", lambda _: {"decode": 1.0})
+    monkeypatch.setattr("loaderbench.diagnose.ablation._shares", lambda _: {"decode": 1.0})
     monkeypatch.setattr("loaderbench.diagnose.remedies.usable_cores", lambda: 1)
     monkeypatch.setattr("loaderbench.diagnose.remedies.keeping_pixels", lambda *_: {"decoder": ["pil", "native"]})
     done = command(f"diagnose {photos} {SLOW} repeats=2 out=out")

@@ -43,7 +43,7 @@ def test_other_data_is_no_twin():
 
 
 def test_both_pages_have_the_ladder(tmp_path, monkeypatch):
-    monkeypatch.setattr("loaderbench.report.publish.choose_charts", lambda *_: ({}, False))
+    monkeypatch.setattr("loaderbench.report.page.choose_charts", lambda *_: ({}, False))
     save(tmp_path, rows())
     publish([tmp_path], tmp_path)
     assert all(

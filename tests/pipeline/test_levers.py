@@ -20,7 +20,7 @@ from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.image.modality import image_size
 from loaderbench.datasets.image.shrunk import original_of, shrunk
 from loaderbench.datasets.image.work import ImageWork
-from loaderbench.trial.allocator import can_retain
+from loaderbench.trial.environment import can_retain
 from tiny import records
 
 SMALL = "dataset.samples=9 dataset.image_size=16"

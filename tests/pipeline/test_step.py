@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import picky_steps
-from loaderbench.models import emulated
+from loaderbench.models import steps as emulated
 from loaderbench.models.transfer import copier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.aggregator import Aggregator
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Loop
-from loaderbench.timing.method import Method
+from loaderbench.timing.protocols import Method
 from loaderbench.timing.window import Queue
 from simulated_loaders import Clock
 

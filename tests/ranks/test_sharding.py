@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loaderbench.ranks.sharding import share
+from loaderbench.trial.opening import share
 
 
 @settings(derandomize=True, deadline=None)

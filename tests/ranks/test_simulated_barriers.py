@@ -7,15 +7,13 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import HashStore
 
-from loaderbench.models.build import build_consumer
-from loaderbench.models.consumer import ModelSpec
-from loaderbench.ranks.barrier import Barrier
-from loaderbench.ranks.staleness import StalenessBarrier
+from loaderbench.models.steps import ModelSpec, build_consumer
+from loaderbench.ranks.barrier import Barrier, StalenessBarrier
 from loaderbench.settings import Choice
 from loaderbench.timing.aggregator import Aggregator
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.loop import Loop
-from loaderbench.timing.method import Method, guessed_queue
+from loaderbench.timing.protocols import Method, guessed_queue
 from own_code import Batches
 from simulated_ranks import on_ranks
 
@@ -25,7 +23,7 @@ STRAGGLING = Choice("emulated", {"step_ms": 2, "stragglers": 0.3, "slowdown": 10
 @pytest.fixture
 def aggregator_of(monkeypatch):
     here = threading.local()
-    for module in ("models.emulated", "ranks.staleness"):
+    for module in ("models.steps", "ranks.barrier"):
         monkeypatch.setattr(f"loaderbench.{module}.time", SimpleNamespace(sleep=lambda s: here.comm.sleep(s)))
 
     def aggregator(barrier, batches, **method):

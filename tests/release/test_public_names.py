@@ -12,7 +12,7 @@ from loaderbench import adapters, conformance
 from loaderbench.cli.main import COMMANDS
 from loaderbench.config.groups import GROUPS, Groups
 from loaderbench.config.schema import CHOICES
-from loaderbench.diagnose.diagnosis import Diagnosis
+from loaderbench.diagnose.ablation import Diagnosis
 from loaderbench.results.columns import COLUMNS
 from loaderbench.tune.tuning import Budget
 

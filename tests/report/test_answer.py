@@ -11,10 +11,9 @@ from commands import rows_of
 from loaderbench.cli.report import main
 from loaderbench.config.groups import Groups
 from loaderbench.report.entries import save_rankings
-from loaderbench.report.overview import Overview
+from loaderbench.report.overview import Overview, variations
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.terminal import ranking_text
-from loaderbench.report.workloads import variations
 from loaderbench.results.load import Results, read_results
 from reports import print_ranking
 from simulated import LOADERS, around, long_run, save, trials

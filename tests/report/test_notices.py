@@ -1,8 +1,8 @@
 import pytest
 
-from loaderbench.report.notices import cautions, problems
+from loaderbench.report.overview import cautions, problems
 from loaderbench.results.grouping import configurations
-from loaderbench.trial.causes import of_error
+from loaderbench.trial.job import of_error
 from simulated import trials
 
 

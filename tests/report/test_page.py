@@ -114,6 +114,6 @@ def test_the_command_joins_folders_and_csvs(tmp_path, capsys):
 def test_the_tables_need_no_matplotlib_and_the_report_no_torch():
     code = (
         "import sys, loaderbench.results.tables, loaderbench.report.terminal; assert 'matplotlib' not in sys.modules;"
-        "import loaderbench.report.publish; assert 'torch' not in sys.modules"
+        "import loaderbench.report.page; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-P", "-c", code], check=False).returncode == 0

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from loaderbench.errors import UsageError
 from loaderbench.report.overview import Overview
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.load import load_results, read_results
-from loaderbench.results.long_runs import read_long_runs
+from loaderbench.results.load import load_results, read_long_runs, read_results
 from loaderbench.results.tables import write_tables
 from simulated import save, trials
 

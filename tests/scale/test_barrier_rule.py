@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 
 from loaderbench.errors import UsageError
 from loaderbench.ranks.barrier import BARRIERS, Barrier
-from loaderbench.scale.cluster import Cluster, Feed
-from loaderbench.scale.replay import Replay
-from loaderbench.scale.trace import Trace
+from loaderbench.scale.replay import Cluster, Feed, Replay, Trace
 
 STEPS = 25
 often = settings(max_examples=40, deadline=None, derandomize=True, database=None)

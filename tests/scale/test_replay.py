@@ -7,11 +7,9 @@ from random import Random
 import pytest
 
 from loaderbench.ranks.barrier import Barrier
-from loaderbench.scale.cluster import Cluster, Feed
 from loaderbench.scale.projection import project, speed_alone
-from loaderbench.scale.replay import Replay
+from loaderbench.scale.replay import Cluster, Feed, Replay, Trace, worker_times
 from loaderbench.scale.sgd import DIVERGED, Descent, LinearModel, train
-from loaderbench.scale.trace import Trace, worker_times
 
 BSP, ASP = Barrier.named("bsp"), Barrier.named("asp")
 

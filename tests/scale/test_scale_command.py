@@ -11,7 +11,7 @@ from commands import rows_of
 from loaderbench.cli.main import main
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.load import read_results
-from loaderbench.scale.measured import measured_loaders
+from loaderbench.scale.projection import measured_loaders
 
 SMALL = ["--ranks", "1,4,20", "--steps", "20"]
 CUSTOM = {"loader": "custom", "workers": 0}

@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 
-from loaderbench.storage.minio import find_minio
-from loaderbench.storage.server import Server
+from loaderbench.storage.minio import Server, find_minio
 from loaderbench.storage.stores import Stores
 
 

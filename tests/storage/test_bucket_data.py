@@ -17,9 +17,8 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.errors import UsageError
-from loaderbench.storage import consent
-from loaderbench.storage.source import Sources
-from loaderbench.storage.stores import Stores
+from loaderbench.storage import stores as consent
+from loaderbench.storage.stores import Sources, Stores
 from sources import class_names, write
 from storing import config, folder_of, front
 from tiny import encode, records

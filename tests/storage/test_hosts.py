@@ -8,11 +8,11 @@ from urllib.request import proxy_bypass_environment
 import boto3
 import pytest
 
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Package
 from loaderbench.loaders.shared.credentials import for_s3fs
-from loaderbench.storage.credentials import Credentials
+from loaderbench.storage.access import Credentials
 from loaderbench.storage.settings import read_store
-from loaderbench.trial.containment import contained
+from loaderbench.trial.environment import contained
 from storing import config
 
 PRIVATE_LINK = "https://bucket.vpce-1a2b.s3.eu-west-1.vpce.amazonaws.com"

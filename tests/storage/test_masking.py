@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from loaderbench.errors import UsageError
 from loaderbench.storage.secrets import FRAGMENT, remember, scrub, take_secrets
-from loaderbench.trial import causes
+from loaderbench.trial import job
 
 TOKEN = base64.b64encode(random.Random(0).randbytes(601)).decode()
 ENCODED = quote(TOKEN, safe="")
@@ -40,7 +40,7 @@ def test_text_that_only_resembles_a_secret_is_kept():
 @pytest.mark.parametrize("words_after", [0, 197, 1000])
 def test_a_message_is_masked_before_it_is_cut(words_after):
     error = OSError(f"{'.' * 187} {TOKEN} {'.' * words_after}")
-    assert set(causes.of_error(error).message) <= set("OSError: .…*")
+    assert set(job.of_error(error).message) <= set("OSError: .…*")
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ import yaml
 
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.storage import relay
-from loaderbench.storage.link import Link
-from loaderbench.storage.proxy import Proxy
+from loaderbench.storage.link import Link, Proxy
 from loaderbench.storage.relay import Counts, Shape
 from storing import closed_port, serving
 

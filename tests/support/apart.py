@@ -3,9 +3,9 @@
 import pickle
 
 from libraries import require
-from loaderbench import factory
+from loaderbench import user_code
 from loaderbench.loaders.registry import find_adapter
-from loaderbench.trial.containment import contained
+from loaderbench.trial.environment import contained
 from loaderbench.trial.job import Outcome, Ranks, Request
 
 
@@ -33,4 +33,4 @@ class Apart:
 
 def run(job, context):
     reference, arguments = job
-    return Outcome(metrics={"returned": factory.load(reference)(*arguments)})
+    return Outcome(metrics={"returned": user_code.load(reference)(*arguments)})

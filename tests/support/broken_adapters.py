@@ -10,8 +10,7 @@ from loaderbench.adapters import Support
 from loaderbench.loaders.litdata import LitData
 from loaderbench.loaders.pytorch import PyTorch
 from loaderbench.loaders.shared.epochs import Epochs
-from loaderbench.loaders.shared.indexed import EpochSampler, PlainFiles
-from loaderbench.loaders.shared.torch_loader import data_loader
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, data_loader
 from loaderbench.loaders.spdl import Spdl
 
 

@@ -6,11 +6,11 @@ import venv
 import zipfile
 from pathlib import Path
 
-from loaderbench.loaders.setup import isolated
+from loaderbench.loaders.setup import environments as isolated
 
 ADAPTERS = """
 from loaderbench.loaders.adapter import Support
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Package
 from loaderbench.loaders.pytorch import PyTorch
 
 

@@ -7,8 +7,7 @@ import pytest
 from loaderbench.datasets import extras
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.registry import find_adapter
-from loaderbench.loaders.setup.environments import locate
-from loaderbench.loaders.setup.pins import has_build
+from loaderbench.loaders.setup.environments import has_build, locate
 from loaderbench.storage.minio import find_minio
 
 

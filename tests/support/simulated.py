@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderbench.datasets.cache import digest
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.long_runs import folder_of_long_runs
+from loaderbench.results.load import folder_of_long_runs
 
 LOADERS = [
     *("pytorch", "torchdata", "webdataset", "ffcv", "deeplake", "hub", "squirrel"),

@@ -9,7 +9,7 @@ from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.aggregator import Aggregator
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.loop import Loop
-from loaderbench.timing.method import Method, guessed_queue
+from loaderbench.timing.protocols import Method, guessed_queue
 
 
 class Clock:

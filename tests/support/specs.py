@@ -7,9 +7,8 @@ import tiny
 from loaderbench.config.groups import Groups
 from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.location import Location
-from loaderbench.loaders.adapter import PLAIN_FILES
+from loaderbench.loaders.adapter import PLAIN_FILES, LoaderSpec
 from loaderbench.loaders.registry import find_adapter
-from loaderbench.loaders.spec import LoaderSpec
 
 
 def written(name, root, count=23, workers=0, data=None, **knobs):

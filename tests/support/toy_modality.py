@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaderbench.datasets.modality import Case, Lengths, Modality
-from loaderbench.datasets.schema import Field, Schema
+from loaderbench.datasets.schema import Field, Schema, Work
 from loaderbench.datasets.sources.source import Contents, Recipe, Source
-from loaderbench.datasets.work import Work
 
 MOODS = ["calm", "brisk", "grave"]
 SCHEMA = Schema(

@@ -3,7 +3,7 @@ import pytest
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
-from loaderbench.sweep import memory
+from loaderbench.sweep import plan as memory
 
 
 @pytest.mark.parametrize("name", ["run", "verify", "diagnose", "tune"])

@@ -7,8 +7,8 @@ import yaml
 
 import loaderbench
 from commands import rows_of
-from loaderbench.factory import source_hash
-from loaderbench.results.long_runs import read_long_runs
+from loaderbench.results.load import read_long_runs
+from loaderbench.user_code import source_hash
 from sources import write
 
 

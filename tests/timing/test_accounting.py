@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loaderbench.timing.aggregator import Aggregator
-from loaderbench.timing.epoch import Epoch
+from loaderbench.timing.loop import Epoch
 from loaderbench.timing.protocols import Timing
 from loaderbench.timing.window import Window
 

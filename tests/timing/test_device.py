@@ -15,7 +15,7 @@ from loaderbench.timing.aggregator import Aggregator
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Loop
-from loaderbench.timing.method import Method
+from loaderbench.timing.protocols import Method
 from loaderbench.timing.window import Queue
 from simulated_device import LateDevice
 from simulated_loaders import Clock, Workers

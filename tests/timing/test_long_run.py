@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from loaderbench.results.speeds import Speeds
 from loaderbench.timing.loop import MOST_STEPS
 from loaderbench.timing.window import Queue
-from loaderbench.trial.contention import CoreTimes, contention
+from loaderbench.trial.tree import CoreTimes, contention
 from simulated_loaders import Clock, Workers, aggregator_of
 
 

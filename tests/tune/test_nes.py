@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from loaderbench.tune.nes import Strategy, population, utilities
+from loaderbench.tune.search import Strategy, population, utilities
 
 
 def on_parabola(strategy, shift=0.0):

@@ -16,7 +16,7 @@ from typing import Any
 from loaderbench.profile.recorder import inspection
 from loaderbench.profile.recorder.channel import Facts
 from loaderbench.profile.recorder.descriptors import OpenFile, open_files
-from loaderbench.timing import shapes
+from loaderbench.timing import counting
 
 _ROUNDS, _KEPT_VALUES, _KEPT_FIELDS = 3, 1024, 16
 _MOST_HANDLES, _MOST_OBJECTS, _MOST_ITEMS = 256, 3000, 16
@@ -185,7 +185,7 @@ def fingerprint(value: Any) -> list[tuple[Any, ...]]:
 
 
 def _fields(value: Any) -> Iterator[Any]:
-    return itertools.islice(shapes.leaves(value), _KEPT_FIELDS)
+    return itertools.islice(counting.leaves(value), _KEPT_FIELDS)
 
 
 def _excerpt(field: Any) -> Any:

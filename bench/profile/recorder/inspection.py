@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder.channel import Facts, Settings
-from loaderbench.timing import shapes
+from loaderbench.timing import counting
 
 RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _STANDARD_LIBRARY, _OURS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
@@ -66,7 +66,7 @@ def dataset_of(loader: Any) -> Any:
     return getattr(unwrapped(loader), "__dict__", {}).get("dataset")
 
 
-def own_count(loader: Any) -> shapes.Count | None:
+def own_count(loader: Any) -> counting.Count | None:
     """The function that was given to `watch`."""
     return getattr(loader, "__dict__", {}).get("count_samples")
 

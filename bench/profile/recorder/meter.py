@@ -10,7 +10,7 @@ from typing import Any
 from loaderbench.profile.recorder import channel, hazards, inspection
 from loaderbench.profile.recorder.channel import Facts, HostStep, Ring, Totals
 from loaderbench.profile.recorder.clocks import Clock, DeviceClock, HostClock, Training, Usage
-from loaderbench.timing import shapes
+from loaderbench.timing import counting
 from loaderbench.timing.counting import Batching, counter
 
 Span = tuple[Clock, Any, Any]  # two marks of one clock
@@ -71,7 +71,7 @@ class Meter:
         self._latest: Epoch | None = None
         self._peeks = 0
         self._batching = Batching()
-        self._count: shapes.Count | None = None
+        self._count: counting.Count | None = None
         self._orders: set[object] = set()  # the first two
         self._position, self._due = (0, 0), 0.0
 
@@ -242,7 +242,7 @@ class Meter:
                 return int(self._count(batch))
             except Exception:  # it is not like the first
                 pass
-        if shapes.is_empty(batch):
+        if counting.is_empty(batch):
             return 0
         try:
             count, doubt = counter(batch, self._batching)
@@ -251,7 +251,7 @@ class Meter:
                 return count(batch)
         except Exception:  # a refusal, or an object that objects to being looked at
             pass
-        self._learn(uncounted=shapes.describe(batch))
+        self._learn(uncounted=counting.describe(batch))
         return 0
 
     def _learn(self, **facts: Any) -> None:

@@ -20,7 +20,7 @@ from loaderbench.profile.recorder.equivalence import DifferentSamples, Equivalen
 from loaderbench.profile.recorder.hazards import SharedHandles
 from loaderbench.profile.recorder.inspection import settings_of
 from loaderbench.profile.recorder.meter import Meter
-from loaderbench.timing import shapes
+from loaderbench.timing import counting
 
 _FEWEST_BATCHES, _FEWEST_ROUNDS = 8, 4  # a round is a batch from each worker
 _PATIENCE_S = 120  # for a batch: a dataset that was never meant for workers may hang in them
@@ -134,7 +134,7 @@ class EmulatedStep:
         if self._device is None:
             return 0.0
         began = time.monotonic()
-        for tensor in filter(sys.modules["torch"].is_tensor, shapes.leaves(batch)):
+        for tensor in filter(sys.modules["torch"].is_tensor, counting.leaves(batch)):
             tensor.to(f"cuda:{self._device}")
         seconds = time.monotonic() - began
         self._copy_s += seconds

@@ -10,18 +10,16 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from loaderbench.report.entries import basis, held_fixed, own_settings, verdict_word
-from loaderbench.report.figures.by_axis import INTERVALS, speed_label
+from loaderbench.report.figures.by_axis import INTERVALS, MOST_SERIES, speed_label
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
-from loaderbench.report.figures.panels import MOST_SERIES
 from loaderbench.report.figures.plots import Mark, Series, bars, beside, points, row_height, rows, stacks
 from loaderbench.report.numbers import amount, change, factor
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.ranking import Ranking
 from loaderbench.report.safety import safeties
-from loaderbench.results.grouping import Configuration, group
+from loaderbench.results.grouping import BY_PROTOCOL, Configuration, Pair, group
 from loaderbench.results.load import Results, Row
 from loaderbench.results.naming import Names
-from loaderbench.results.pairs import BY_PROTOCOL, Pair
 from loaderbench.results.statistics import Interval, Sample, rank_correlation
 
 _PARTS = {"start-up": "init_s", "first batch": "first_batch_s", "waiting": "total_wait_s", "step": "total_step_s"}

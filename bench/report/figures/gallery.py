@@ -13,15 +13,25 @@ from pathlib import Path
 import matplotlib.style
 
 from loaderbench.report.figures import by_axis, by_loader
+from loaderbench.report.figures.by_axis import Panel, by_variety, panels
 from loaderbench.report.figures.canvas import STYLE, Chart, render
-from loaderbench.report.figures.panels import Panel, by_variety, panels
 from loaderbench.report.palette import Palette
 from loaderbench.report.ranking import Ranking
 from loaderbench.results.folder import replacing
-from loaderbench.results.grouping import Configuration, frozen, group
+from loaderbench.results.grouping import (
+    BY_FILTER,
+    BY_MODEL,
+    BY_PADDING,
+    BY_PROTOCOL,
+    BY_RANKS,
+    BY_STORAGE,
+    Configuration,
+    frozen,
+    group,
+    pairs,
+)
 from loaderbench.results.load import Results
 from loaderbench.results.naming import Names
-from loaderbench.results.pairs import BY_FILTER, BY_MODEL, BY_PADDING, BY_PROTOCOL, BY_RANKS, BY_STORAGE, pairs
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from PIL import Image
 from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.image.sources import images
 from loaderbench.datasets.image.sources.source import ImageSource
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.sources import files, tars
 from loaderbench.datasets.sources.download import Download, fetch
-from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.datasets.sources.sampling import fair_order, shuffled
 from loaderbench.datasets.sources.source import Contents, Forecast, Recipe
 from loaderbench.errors import UsageError, unknown

@@ -10,7 +10,7 @@ import numpy as np
 
 from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.image.sources.source import ImageSource
-from loaderbench.datasets.sources.parallel import parallel_map
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.sources.source import Contents, Forecast, Recipe
 from loaderbench.errors import unknown
 

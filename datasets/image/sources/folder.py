@@ -7,8 +7,7 @@ from functools import partial
 from loaderbench.datasets.image.sources import images
 from loaderbench.datasets.image.sources.originals import Original
 from loaderbench.datasets.image.sources.stored import Found, Stored
-from loaderbench.datasets.location import StoreError
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Origin, StoreError
 from loaderbench.datasets.sources import files, patterns
 from loaderbench.datasets.sources import tree as trees
 from loaderbench.datasets.sources.class_folders import ClassFolders, other_data

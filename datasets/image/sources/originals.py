@@ -13,8 +13,8 @@ from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.image.sources.boxes import Annotations, settle_boxes
 from loaderbench.datasets.image.sources.images import BadImage, Settled, TooLarge, settle
 from loaderbench.datasets.image.sources.source import ImageSource
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.sources.bad_input import BadInput
-from loaderbench.datasets.sources.parallel import parallel_map
 from loaderbench.datasets.sources.source import Records
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from loaderbench.console import progress
 from loaderbench.datasets.image.sources.originals import Original
 from loaderbench.datasets.image.sources.stored import Found, Stored
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import files, parquet
 from loaderbench.datasets.sources.label_file import LABEL_COLUMNS
 from loaderbench.datasets.sources.labels import UNLABELLED, in_order

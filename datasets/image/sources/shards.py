@@ -11,7 +11,7 @@ from loaderbench.console import progress
 from loaderbench.datasets.image.sources.originals import Original
 from loaderbench.datasets.image.sources.stored import Found, Stored
 from loaderbench.datasets.image.sources.tar_samples import Sample, scan
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import files
 from loaderbench.datasets.sources.labels import UNLABELLED, in_order
 from loaderbench.datasets.sources.sampling import shuffled

@@ -15,7 +15,7 @@ from loaderbench.console import progress
 from loaderbench.datasets.image.sources.images import Settled
 from loaderbench.datasets.image.sources.originals import Original, Originals
 from loaderbench.datasets.in_place import read_shards, seeded_sample
-from loaderbench.datasets.origin import Origin
+from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import files, patterns
 from loaderbench.datasets.sources.bucket import bucket_and_key
 from loaderbench.datasets.sources.sampling import fair_order

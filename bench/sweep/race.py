@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import configurations, frozen, group
-from loaderbench.results.load import filled
-from loaderbench.results.long_runs import folder_of_long_runs
+from loaderbench.results.load import filled, folder_of_long_runs
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import Standing, entries, standings, unsettled
 from loaderbench.results.statistics import MOST_ROUNDS
 from loaderbench.settings import BUDGET_S, FEWEST_RACE_ROUNDS, RunOptions
-from loaderbench.sweep.display import namer
 from loaderbench.sweep.plan import Plan, Trial, in_rounds, long_run_of, one_round
+from loaderbench.sweep.progress import namer
 from loaderbench.sweep.records import Row
 from loaderbench.sweep.sweep import Sweep
 

@@ -1,10 +1,13 @@
-"""The environment in which a library talks to the chosen storage and to nothing else."""
+"""How a trial's processes are set up: kept from calling out, and with the allocator that was asked for."""
 
+import ctypes
+import os
+import platform
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 from loaderbench.datasets.location import S3Access, is_loopback
-from loaderbench.loaders.package import Package
+from loaderbench.loaders.adapter import Package
 
 _NOWHERE = "http://127.0.0.1:9"  # the discard port, on which nothing listens
 _LOOPBACK = "localhost,127.0.0.1,::1"
@@ -33,3 +36,20 @@ def contained(package: Package, access: S3Access | None) -> dict[str, str]:
 def _needs_users_proxy(endpoint: str) -> bool:
     parts = urlsplit(endpoint)
     return parts.scheme in getproxies() and not is_loopback(endpoint) and not proxy_bypass(parts.netloc)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
+ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # which does the same for a process that is started
+
+
+def can_retain() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def retain() -> None:
+    """For this process and its workers, forked or spawned."""
+    os.environ.update(ENVIRONMENT)
+    for name, parameter, value in _SETTINGS:
+        if not ctypes.CDLL(None).mallopt(parameter, value):
+            raise OSError(f"The allocator refused the equivalent of {name}={value}")

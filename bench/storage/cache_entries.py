@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loaderbench.datasets import catalog, usage
-from loaderbench.datasets.cache import digest
-from loaderbench.datasets.inventory import Inventory
+from loaderbench.datasets import cache, catalog
+from loaderbench.datasets.cache import Inventory, digest
 from loaderbench.datasets.sources import files, patterns
 from loaderbench.datasets.sources.source import LAYOUT
 from loaderbench.errors import Unavailable, UsageError
@@ -40,7 +39,7 @@ class Holding:
         """Whether no run uses it. If so, none can begin to until the block ends."""
         if self.kind == "minio":
             return _unclaimed(self.folder.parents[2])
-        return usage.alone(self.folder.with_name(self.folder.name.removesuffix(".partial")))
+        return cache.alone(self.folder.with_name(self.folder.name.removesuffix(".partial")))
 
     def remove(self) -> None:
         """One that breaks off leaves nothing that passes for whole."""
@@ -63,7 +62,7 @@ def holdings(data_dir: Path) -> list[Holding]:
     copies = [_copy(folder, data_dir) for folder in _folders(data_dir / "datasets")]
     for index in indexes:  # looking at a copy's source reads them, which is no use
         with suppress(OSError):
-            os.utime(usage.record_of(index.folder), (index.last_use, index.last_use))
+            os.utime(cache.record_of(index.folder), (index.last_use, index.last_use))
     copies = [_unless_superseded(copy, copies) for copy in copies]
     by_fingerprint: dict[str, list[Holding]] = {}
     for copy in copies:
@@ -93,12 +92,12 @@ def _holding(folder: Path, kind: str, source: str, is_stale: bool | None, why: s
         is_stale, why = True, "unfinished"
     inventory = Inventory.load(folder.with_name(f"{folder.name}.inventory"))
     nbytes = sum(sum(listing.sizes) for listing in inventory.listings) if inventory else _size(folder)
-    last_use = (files.stamp(usage.record_of(folder))[1] or files.stamp(folder)[1]) / 1e9
+    last_use = (files.stamp(cache.record_of(folder))[1] or files.stamp(folder)[1]) / 1e9
     return Holding(folder, kind, source, nbytes, last_use, is_stale, why)
 
 
 def _copy(folder: Path, data_dir: Path) -> Holding:
-    made_from = usage.made_from(folder)
+    made_from = cache.made_from(folder)
     if not made_from.keys() >= {"dataset", "knobs", "split"}:
         return _holding(folder, "copy", folder.name.rpartition("-")[0], True, "of an earlier release")
     name, knobs, split = made_from["dataset"], made_from["knobs"], made_from["split"]
@@ -139,12 +138,12 @@ def _unless_superseded(holding: Holding, copies: list[Holding]) -> Holding:
 
 def _request_of(copy: Holding) -> dict[str, Any]:
     """The dataset, knobs and split that were asked for."""
-    return {key: value for key, value in usage.made_from(copy.folder).items() if key != "original"}
+    return {key: value for key, value in cache.made_from(copy.folder).items() if key != "original"}
 
 
 def _format(folder: Path, copies: dict[str, list[Holding]]) -> Holding:
     """A format goes by the content, so it outlives a copy whose files were only touched."""
-    name, fingerprint = folder.name.rpartition("-")[0], usage.made_from(folder).get("fingerprint")
+    name, fingerprint = folder.name.rpartition("-")[0], cache.made_from(folder).get("fingerprint")
     if not fingerprint:
         return _holding(folder, "format", name, None, "of an earlier release")
     if not (own := copies.get(fingerprint)):
@@ -154,7 +153,7 @@ def _format(folder: Path, copies: dict[str, list[Holding]]) -> Holding:
 
 
 def _annotations(folder: Path) -> Holding:
-    made_from = usage.made_from(folder)
+    made_from = cache.made_from(folder)
     if not (source := made_from.get("source")):
         return _holding(folder, "index", "coco", True, "of an earlier release")
     is_stale = source.startswith("/") and made_from.get("key") != digest(LAYOUT, (source, files.stamp(source)))
