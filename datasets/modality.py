@@ -74,7 +74,7 @@ class Modality(ABC):
     can_rect: ClassVar[bool] = False
     can_bucket: ClassVar[bool] = False  # its samples have a `length`
     remedies: ClassVar[tuple[tuple[str, ...], tuple[str, ...]]] = ((), ())  # for slow decoding, and slow transforms
-    levers: ClassVar[tuple[str, ...]] = ()  # of the pipeline, as they are typed
+    optimisations: ClassVar[tuple[str, ...]] = ()  # of the pipeline, as they are typed
     manifest: ClassVar[type[Manifest]] = Manifest
 
     @abstractmethod
@@ -137,10 +137,10 @@ class Modality(ABC):
         """The same, and whatever shows only once the data is prepared."""
         self.check_choices(config)
 
-    def require_levers(self, config: "Config", manifest: Manifest) -> None:  # noqa: B027
-        """Raise `Unsupported` for one of its levers that would do nothing with this data or these other keys."""
+    def require_optimisations(self, config: "Config", manifest: Manifest) -> None:  # noqa: B027
+        """Raise `Unsupported` for one of its optimisations that would do nothing with this data or these other keys."""
 
-    def pixel_levers(self, config: "Config", manifest: Manifest) -> list[dict[str, Any]]:
+    def pixel_optimisations(self, config: "Config", manifest: Manifest) -> list[dict[str, Any]]:
         """The keys of each way to gain speed at a price in fidelity. They are alternatives."""
         return []
 

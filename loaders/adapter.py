@@ -86,8 +86,8 @@ class ImageSpec(LoaderSpec):
 Knobs = Mapping[str, Any]
 Resume = Literal["exact", "lossy", "unsupported"]
 PLAIN_FILES = "files"
-SHARED_LEVERS = ("normalize=device", "reduced_decode=true")  # `work.process` and `work.collate` see to these
-OWN_OPERATORS = ("normalize=device", "decoder=native")  # the levers of a library that does all the work itself
+SHARED_OPTIMISATIONS = ("normalize=device", "reduced_decode=true")  # `work.process` and `work.collate` see to these
+OWN_OPERATORS = ("normalize=device", "decoder=native")  # the optimisations of a library that does all the work itself
 
 
 @dataclass(frozen=True)
@@ -104,10 +104,12 @@ class Support:
     modalities: tuple[str, ...] | Literal["any"] = "any"  # name them only if it does not go by the schema alone
     resume: Resume = "unsupported"  # within an epoch, at its default knobs
     in_place: Literal["tars", "parquet"] | None = None  # a user's own that it reads; plain files need no declaring
-    levers: tuple[str, ...] = ()  # those that it honours, as they are typed; `modalities="any"` implies SHARED_LEVERS
+    optimisations: tuple[
+        str, ...
+    ] = ()  # those that it honours, as they are typed; `modalities="any"` implies SHARED_OPTIMISATIONS
 
-    def offers(self, lever: str) -> bool:
-        return lever in self.levers or (self.modalities == "any" and lever in SHARED_LEVERS)
+    def offers(self, optimisation: str) -> bool:
+        return optimisation in self.optimisations or (self.modalities == "any" and optimisation in SHARED_OPTIMISATIONS)
 
     def carries(self, modality: str) -> bool:
         return self.modalities == "any" or modality in self.modalities

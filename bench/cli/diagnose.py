@@ -1,6 +1,6 @@
 """Name the bottleneck of one configuration: storage, decoding, transforms, the loader or the model.
 
-It then measures the settings and levers that might lift it."""
+It then measures the settings and optimisations that might lift it."""
 
 import logging
 

@@ -24,7 +24,7 @@ keys, with the default first (`loader=NAME --help` lists its knobs, and docs/con
   model       none, emulated (model.step_ms), resnet18, fasterrcnn, custom
   transform   paper, imagenet, none, custom         decoder   pil, torchcodec, turbojpeg, native
   normalize   host, device                          allocator default, retain
-  reduced_decode=true, dataset.short_side=N and device_prefetch=true are further levers: see docs/pipeline.md
+  reduced_decode=true, dataset.short_side=N and device_prefetch=true are further optimisations: see docs/pipeline.md
   protocol    steady (protocol.seconds), epochs (protocol.epochs), cutoff (protocol.batches)
   phase       train, eval (rect)                    sharding  auto, strided, contiguous, rank0
   barrier     bsp, ssp, asp, pbsp, pssp (barrier.staleness, barrier.sample)

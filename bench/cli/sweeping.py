@@ -20,7 +20,7 @@ from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import Config, RunOptions
 from loaderbench.sweep.plan import Plan, in_rounds, require_memory, sized_for_windows
 from loaderbench.sweep.progress import forecast
-from loaderbench.sweep.race import Contest
+from loaderbench.sweep.race import Race
 from loaderbench.sweep.records import Row, open_destination
 from loaderbench.sweep.sweep import Sweep
 
@@ -56,9 +56,9 @@ def sweep(command: str, arguments: Arguments) -> int:
             if command == "verify":
                 trials = in_rounds(command, plans, options.repeats or 1)
                 return running.run([replace(trial, audits_resume=True) for trial in trials], folder, launcher)
-            contest = Contest(plans, running, folder, launcher)
-            contest.run()
-            return contest.rows + contest.long_runs
+            race = Race(plans, running, folder, launcher)
+            race.run()
+            return race.rows + race.long_runs
 
         if not is_lead:
             measure(ResultFolder(Path()))

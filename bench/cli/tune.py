@@ -1,8 +1,8 @@
 """Search for the fastest loader and settings, and write them to best.yaml.
 
-Workers, each loader's own knobs and the levers that keep the pixels (decoder, normalize, allocator, device_prefetch)
-are searched, except those that you give one value. A key with several values is searched among those:
-loader=pytorch,webdataset batch_size=64,128. tune.pipeline=true also tries reduced_decode and dataset.short_side.
+Workers, each loader's own knobs and the optimisations that keep the pixels (decoder, normalize, allocator,
+device_prefetch) are searched, except those that you give one value. A key with several values is searched among
+those: loader=pytorch,webdataset batch_size=64,128. tune.pipeline=true also tries reduced_decode and dataset.short_side.
 The budget: tune.trials=48, tune.minutes=M, tune.memory_mb=MB.
 Nothing wins that shuffles clearly worse than the baseline, unless tune.shuffle_quality=Q sets a lower bar.
 The gain is against the first loader's defaults, or against your present settings if you give them:

@@ -10,7 +10,7 @@ from loaderbench.errors import UsageError
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.grouping import PIXEL_LEVERS, group
+from loaderbench.results.grouping import PIXEL_OPTIMISATIONS, group
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
 from loaderbench.settings import Choice, Config
@@ -61,7 +61,7 @@ def measure_remedies(job: Config, bottleneck: str, groups: Groups, sweep: Sweep,
         Remedy(
             f"loader={config.loader.name}" if config.loader.name != job.loader.name else changes_between(job, config),
             speeds.over(own) if speeds else None,
-            any(config.keys().get(key) != job.keys().get(key) for key in PIXEL_LEVERS),
+            any(config.keys().get(key) != job.keys().get(key) for key in PIXEL_OPTIMISATIONS),
         )
         for config, speeds in zip((plan.config for plan in plans[1:]), others, strict=True)
     ]

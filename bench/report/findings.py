@@ -157,15 +157,15 @@ def _each_loader(judge_one: Judge) -> Judge:
 
 
 def _keeps_ranking(used: Sequence[Pair]) -> tuple[str, str]:
-    contests = _contests(used)
-    rho = median(_correlation(contest) or 0 for contest in contests)
-    evidence = f"Rank correlation {rho:.2f}" + (f", the median of {len(contests)} workloads." if contests[1:] else ".")
+    races = _races(used)
+    rho = median(_correlation(race) or 0 for race in races)
+    evidence = f"Rank correlation {rho:.2f}" + (f", the median of {len(races)} workloads." if races[1:] else ".")
     if all(_step_bound(pair) for pair in used):
         return NOT_COMPARABLE, f"{evidence} But {_STEP_BOUND}."
     orders = [
         {(Pair(a.base, b.base).ratio() or Interval(1)).verdict, (Pair(a.other, b.other).ratio() or Interval(1)).verdict}
-        for contest in contests
-        for a, b in combinations(contest, 2)
+        for race in races
+        for a, b in combinations(race, 2)
     ]
     if rho >= _NEARLY_ALWAYS:
         return HOLDS if {"faster"} in orders or {"slower"} in orders else UNDECIDED, evidence
@@ -173,15 +173,15 @@ def _keeps_ranking(used: Sequence[Pair]) -> tuple[str, str]:
 
 
 def _rankable(found: Sequence[Configuration]) -> list[Pair]:
-    return [pair for contest in _contests(pairs(found, BY_MODEL)) if len(contest) >= 3 for pair in contest]
+    return [pair for race in _races(pairs(found, BY_MODEL)) if len(race) >= 3 for pair in race]
 
 
-def _contests(used: Sequence[Pair]) -> list[list[Pair]]:
+def _races(used: Sequence[Pair]) -> list[list[Pair]]:
     return list(group(used, lambda pair: frozen(without(pair.other.keys, LOADER))).values())
 
 
-def _correlation(contest: Sequence[Pair]) -> float | None:
-    speeds = [(pair.base.speed.mean, pair.other.speed.mean) for pair in contest if pair.base.speed and pair.other.speed]
+def _correlation(race: Sequence[Pair]) -> float | None:
+    speeds = [(pair.base.speed.mean, pair.other.speed.mean) for pair in race if pair.base.speed and pair.other.speed]
     return rank_correlation([base for base, _ in speeds], [other for _, other in speeds])
 
 

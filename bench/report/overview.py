@@ -59,7 +59,7 @@ class Overview:
 
     @property
     def ladder(self) -> list[list[str]]:
-        """The table of the levers' gains."""
+        """The table of the optimisations' gains."""
         return ladder_table(self.ladders, self.names)
 
     @property

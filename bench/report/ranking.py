@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from loaderbench.report.confirmation import confirmation, is_overruled
 from loaderbench.report.numbers import amount, listed, times
-from loaderbench.results.grouping import LEVERS, PIXEL_LEVERS, Configuration, Keys, frozen, group, only, without
+from loaderbench.results.grouping import (
+    OPTIMISATIONS,
+    PIXEL_OPTIMISATIONS,
+    Configuration,
+    Keys,
+    frozen,
+    group,
+    only,
+    without,
+)
 from loaderbench.results.naming import Names, brings_own_data, plain
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import entries, standings
@@ -26,8 +35,8 @@ class Rung:
     pixel_difference: float | None  # None where `verify` was not run
 
     @property
-    def levers(self) -> str:
-        typed = (f"{key}={plain(value)}" for key, value in sorted(only(self.configuration.keys, LEVERS).items()))
+    def optimisations(self) -> str:
+        typed = (f"{key}={plain(value)}" for key, value in sorted(only(self.configuration.keys, OPTIMISATIONS).items()))
         return " ".join(typed) or "stock"
 
     @property
@@ -38,7 +47,7 @@ class Rung:
 
 
 def changes_pixels(keys: Keys) -> bool:
-    return any(key in keys for key in PIXEL_LEVERS)
+    return any(key in keys for key in PIXEL_OPTIMISATIONS)
 
 
 def ladders(found: Sequence[Configuration]) -> list[list[Rung]]:
@@ -50,7 +59,9 @@ def ladders(found: Sequence[Configuration]) -> list[list[Rung]]:
     }
     best: dict[Hashable, list[Rung]] = {}
     timed = (each for each in found if each.speeds and not each.speeds.broke_down)
-    for alike in group(timed, lambda each: frozen(without(each.keys, (*LEVERS, "dataset_fingerprint")))).values():
+    for alike in group(
+        timed, lambda each: frozen(without(each.keys, (*OPTIMISATIONS, "dataset_fingerprint")))
+    ).values():
         if rungs := _rungs(alike, verified):
             stock = rungs[0].configuration
             whose = stock.loader, stock.keys.get("loader_version"), frozen(stock.workload)
@@ -69,7 +80,9 @@ def ladder_table(climbed: Sequence[Sequence[Rung]], names: Names) -> list[list[s
         apart = [phrase for phrase in phrases if phrase == loader or not all(phrase in other for other in said)]
         for rung in rungs:
             gain = times(rung.gain) if rung.gain else ""
-            rows.append(["" if rung.gain else ", ".join(apart), rung.levers, amount(rung.speed), gain, rung.price])
+            rows.append(
+                ["" if rung.gain else ", ".join(apart), rung.optimisations, amount(rung.speed), gain, rung.price]
+            )
     units = {rungs[0].configuration.unit for rungs in climbed}
     speed = "Speed" if len(units) > 1 else f"{units.pop().capitalize()}/s"
     return [["Loader", "Recipe", speed, "Gain", "Pixel difference"], *rows[:_MOST]]
@@ -80,7 +93,7 @@ def _pixels_of(configuration: Configuration) -> Hashable:
 
 
 def _rungs(alike: Sequence[Configuration], verified: dict[Hashable, float | None]) -> list[Rung]:
-    stocks = [each for each in alike if not only(each.keys, LEVERS)]
+    stocks = [each for each in alike if not only(each.keys, OPTIMISATIONS)]
     if len(stocks) != 1 or len(alike) == 1:  # of two, the data has changed in between, and either may be the twin
         return []
     (stock,), rungs = stocks, []
@@ -230,7 +243,7 @@ def _is_vague(entry: Entry) -> bool:
 
 
 def rankings(found: Sequence[Configuration], names: Names) -> list[Ranking]:
-    """The workloads with the most configurations come first, and those whose pixels a lever changes last."""
+    """The workloads with the most configurations come first, and those whose pixels an optimisation changes last."""
     measured = (configuration for configuration in found if configuration.speed)
     workloads = sorted(group(measured, lambda each: frozen(each.workload)).values(), key=len, reverse=True)
     workloads.sort(key=lambda rivals: changes_pixels(rivals[0].keys))

@@ -128,7 +128,7 @@ def _room(rows: Sequence[Sequence[str]]) -> int:
 
 def _ladder(overview: Overview) -> list[str]:
     lines = [f"  {line}".rstrip() for line in tabulated(rows, (2, 4))] if (rows := overview.ladder) else []
-    return ["What the pipeline's levers gain", *lines] if lines else []
+    return ["What the pipeline's optimisations gain", *lines] if lines else []
 
 
 def _further(further: Sequence[Variation]) -> list[str]:

@@ -23,9 +23,9 @@ _SORTED_BY = (
     *("command", "machine_id", "dataset", "phase", "protocol", "storage", "network", "ranks", "filter", "model"),
     *("others", "loader", "loader_version", "workers", "batch_size", "decoder"),
 )
-SAME_PIXELS = ("normalize", "device_prefetch", "allocator")  # levers that are settings like any other
-PIXEL_LEVERS = ("reduced_decode", "dataset.short_side")  # each makes another workload
-LEVERS = (*SAME_PIXELS, *PIXEL_LEVERS)
+SAME_PIXELS = ("normalize", "device_prefetch", "allocator")  # optimisations that are settings like any other
+PIXEL_OPTIMISATIONS = ("reduced_decode", "dataset.short_side")  # each makes another workload
+OPTIMISATIONS = (*SAME_PIXELS, *PIXEL_OPTIMISATIONS)
 LOADER = ("loader", "loader_version", "decoder", *SAME_PIXELS)
 RANKS = ("ranks", "gpus")
 

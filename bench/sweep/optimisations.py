@@ -1,4 +1,4 @@
-"""The levers that `tune` and `diagnose` try on a configuration."""
+"""The optimisations that `tune` and `diagnose` try on a configuration."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,7 @@ def changing_pixels(plan: Plan) -> list[Change]:
     if plan.samples is None:
         return []
     manifest = Prepared.open(plan.samples.folder).manifest
-    return list(find_modality(manifest.schema.modality).pixel_levers(plan.config, manifest))
+    return list(find_modality(manifest.schema.modality).pixel_optimisations(plan.config, manifest))
 
 
 def changes_between(old: Config, new: Config) -> str:

@@ -20,7 +20,7 @@ from loaderbench.errors import Unavailable, Unsupported, UsageError
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import CodedWarning
-from loaderbench.results.grouping import PIXEL_LEVERS, without, workload_of
+from loaderbench.results.grouping import PIXEL_OPTIMISATIONS, without, workload_of
 from loaderbench.settings import Config
 from loaderbench.storage.stores import Sources
 from loaderbench.sweep import support
@@ -43,8 +43,8 @@ class _Plan:
 
     @property
     def workload(self) -> str:
-        """Equal for the plans that will be compared: in a ranking, or on the ladder of the levers' gains."""
-        return digest(without(workload_of(self.config.keys()), PIXEL_LEVERS))
+        """Equal for the plans that will be compared: in a ranking, or on the ladder of the optimisations' gains."""
+        return digest(without(workload_of(self.config.keys()), PIXEL_OPTIMISATIONS))
 
     @property
     def unit(self) -> str | None:
@@ -118,7 +118,7 @@ def plan_all(configs: Sequence[Config], data_dir: Path, sources: Sources | None 
                 data = sources.prepare(config)
                 samples, manifest = _samples(config, data), data.manifest
             support.require(config, manifest.schema if manifest else None, samples.origin if samples else None)
-            support.require_levers(config, manifest)
+            support.require_optimisations(config, manifest)
             plans.append(RunnablePlan(config, samples, _method(config, samples), support.installation(config)))
         except (Unsupported, Unavailable) as error:
             plans.append(RefusedPlan(config, samples, _method(config, samples), job.of_error(error)))

@@ -50,8 +50,8 @@ class Pace:
         self._trials_left, self.round = self._trials_left - trials, self.round + 1
 
 
-class Contest:
-    """Every decision follows from the rows, so the same command replays a finished contest and goes on from there."""
+class Race:
+    """Every decision follows from the rows, so the same command replays a finished race and goes on from there."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Contest:
         launcher: "Launcher | None" = None,
         are_rivals: bool = False,
     ) -> None:
-        """Each workload is a contest of its own, unless all `are_rivals`."""
+        """Each workload is a race of its own, unless all `are_rivals`."""
         self._are_rivals = are_rivals
         self._plans = {plan.config.id: plan for plan in plans}
         self._sweep, self._folder, self._launcher, self._name = sweep, folder, launcher, namer(plans)

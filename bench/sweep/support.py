@@ -63,27 +63,29 @@ def require(config: Config, schema: Schema | None, origin: Origin | None = None)
         _require_layout(config, origin)
 
 
-def require_levers(config: Config, manifest: Manifest | None) -> None:
-    """A lever that cannot act is refused, or the stock recipe would be measured under its name."""
-    _require_levers_of_host(config)
+def require_optimisations(config: Config, manifest: Manifest | None) -> None:
+    """An optimisation that cannot act is refused, or the stock recipe would be measured under its name."""
+    _require_optimisations_of_host(config)
     asked = {
         "normalize=device": config.normalize,
         "reduced_decode=true": config.reduced_decode,
         "decoder=native": config.decoder == "native",
     }
     modality = find_modality(manifest.schema.modality) if manifest else None
-    for lever in filter(asked.get, asked):
+    for optimisation in filter(asked.get, asked):
         if manifest is None or modality is None:
-            raise Unsupported(f"A custom loader does its own decoding and transforms, so {lever} cannot act on it.")
-        if lever not in modality.levers:
-            raise Unsupported(f"There is no {lever} for {manifest.schema.modality} data.")
-        if not adapter_of(config).supports.offers(lever):
-            raise Unsupported(f"{config.loader.name} does not support {lever}.")
+            raise Unsupported(
+                f"A custom loader does its own decoding and transforms, so {optimisation} cannot act on it."
+            )
+        if optimisation not in modality.optimisations:
+            raise Unsupported(f"There is no {optimisation} for {manifest.schema.modality} data.")
+        if not adapter_of(config).supports.offers(optimisation):
+            raise Unsupported(f"{config.loader.name} does not support {optimisation}.")
     if manifest and modality:
-        modality.require_levers(config, manifest)
+        modality.require_optimisations(config, manifest)
 
 
-def _require_levers_of_host(config: Config) -> None:
+def _require_optimisations_of_host(config: Config) -> None:
     for key in ("device_prefetch", "model.cudnn_benchmark"):
         if config.keys().get(key) and not config.gpus:
             raise Unsupported(f"{key}=true would do nothing without a GPU.")

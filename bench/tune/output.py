@@ -16,7 +16,7 @@ from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import rate, unit_words
 from loaderbench.results.folder import ResultFolder, replacing
-from loaderbench.results.grouping import PIXEL_LEVERS
+from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
 from loaderbench.results.naming import counted
 from loaderbench.settings import Config
 from loaderbench.sweep.optimisations import changes_between
@@ -108,7 +108,7 @@ def _price(tuned: Tuned) -> list[str]:
     if tuned.winner is None or not (difference := tuned.pixel_difference) or difference < 0.05:
         return []
     sentence = f"Its pixels differ from the stock recipe's by {difference:.1f}/255 on average"
-    is_lossy = any(tuned.winner.keys().get(key) for key in PIXEL_LEVERS)
+    is_lossy = any(tuned.winner.keys().get(key) for key in PIXEL_OPTIMISATIONS)
     return [sentence + (", and fine detail is lost: check your model's accuracy." if is_lossy else ".")]
 
 

@@ -113,12 +113,12 @@ class Setting(NamedTuple):
 class Space:
     sizes: tuple[int, ...]  # the number of values on each axis, each of them above 1
     default: tuple[int, ...]
-    levers: tuple[int, ...] = ()  # the axes whose default is no likelier to be best than any other value
+    optimisations: tuple[int, ...] = ()  # the axes whose default is no likelier to be best than any other value
 
     @property
     def start(self) -> Floats:
         point = (np.array(self.default) + 0.5) / self.sizes
-        point[list(self.levers)] = 0.5  # so the two of a mirrored pair lie on either side
+        point[list(self.optimisations)] = 0.5  # so the two of a mirrored pair lie on either side
         return np.asarray(point)
 
     def nearest(self, point: Floats) -> tuple[int, ...]:

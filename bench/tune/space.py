@@ -10,7 +10,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.config.overrides import Added, parse, references
 from loaderbench.cores import usable_cores
 from loaderbench.errors import UsageError
-from loaderbench.results.grouping import PIXEL_LEVERS, SAME_PIXELS
+from loaderbench.results.grouping import PIXEL_OPTIMISATIONS, SAME_PIXELS
 from loaderbench.settings import Config, RunOptions
 from loaderbench.sweep.optimisations import keeping_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan
@@ -26,7 +26,7 @@ class Axes:
 
     defaults: Config
     values: Mapping[str, Sequence[Any]]
-    levers: tuple[str, ...] = ()  # those of the keys that nobody asked for, and that may not apply
+    optimisations: tuple[str, ...] = ()  # those of the keys that nobody asked for, and that may not apply
 
     @property
     def space(self) -> Space:
@@ -34,17 +34,17 @@ class Axes:
         start = (
             values.index(keys[key]) if keys[key] in values else len(values) // 2 for key, values in self.values.items()
         )
-        levers = (axis for axis, key in enumerate(self.values) if key in self.levers)
-        return Space(tuple(map(len, self.values.values())), tuple(start), tuple(levers))
+        optimisations = (axis for axis, key in enumerate(self.values) if key in self.optimisations)
+        return Space(tuple(map(len, self.values.values())), tuple(start), tuple(optimisations))
 
     def at(self, positions: Sequence[int]) -> Config:
         chosen = {key: values[at] for (key, values), at in zip(self.values.items(), positions, strict=True)}
         return self.defaults.with_keys(chosen)
 
     def that_apply(self, plan: Callable[[Config], Plan]) -> "Axes":
-        """Without the levers that this library, data or machine rules out."""
+        """Without the optimisations that this library, data or machine rules out."""
         values = dict(self.values)
-        for key in self.levers:
+        for key in self.optimisations:
             plans = {value: plan(self.defaults.with_keys({key: value})) for value in values[key]}
             values[key] = [value for value, own in plans.items() if isinstance(own, RunnablePlan)]
         return replace(self, values={key: found for key, found in values.items() if len(found) > 1})
@@ -66,8 +66,8 @@ def read_axes(overrides: Sequence[str], groups: Groups, pipeline: bool = False) 
         values = {key: found for key, found in _unasked(base, groups).items() if key not in typed}
         values |= {key: sorted({keys[key] for keys in own}, key=_order) for key in swept if key in own[0]}
         values = {key: found for key, found in values.items() if len(found) > 1}
-        levers = tuple(key for key in keeping_pixels(base, groups) if key in values and key not in typed)
-        axes[base.loader.name] = Axes(base, values, levers)
+        optimisations = tuple(key for key in keeping_pixels(base, groups) if key in values and key not in typed)
+        axes[base.loader.name] = Axes(base, values, optimisations)
         if tied := sorted(referred & set(values)):
             raise UsageError(f"In a search, no key can follow ${{{tied[0]}}}: give {tied[0]} one value.")
     return axes, options
@@ -91,9 +91,9 @@ def read_baseline(
 
 def _require_one_workload(keys: Iterable[str], remedy: str, pipeline: bool) -> None:
     for key in keys:
-        if key in PIXEL_LEVERS and not pipeline:
+        if key in PIXEL_OPTIMISATIONS and not pipeline:
             raise UsageError(f"{key} changes the pixels: add tune.pipeline=true, or {remedy}.")
-        if key.partition(".")[0] not in _SEARCHABLE and key not in PIXEL_LEVERS:
+        if key.partition(".")[0] not in _SEARCHABLE and key not in PIXEL_OPTIMISATIONS:
             raise UsageError(f"A search is for one workload, which {key} would change: {remedy}.")
 
 

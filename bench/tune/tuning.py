@@ -20,7 +20,7 @@ from loaderbench.storage.stores import Sources
 from loaderbench.sweep.optimisations import Change, changing_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, in_one_heat, in_rounds, plan_all, timed_alike, trial_of
 from loaderbench.sweep.progress import namer
-from loaderbench.sweep.race import Contest
+from loaderbench.sweep.race import Race
 from loaderbench.sweep.records import Row
 from loaderbench.sweep.support import adapter_of
 from loaderbench.sweep.sweep import Sweep
@@ -36,7 +36,7 @@ _MOST_CHALLENGERS = 3
 _VERIFIED_SAMPLES = 5000  # three audited epochs of a large dataset would take longer than the search
 _BETWEEN_TRIALS_S = 0.4
 _SHUFFLE_KEPT = 0.75  # of the baseline's quality, which varies a little with the workers and the length of a trial
-_LEVER_ROUNDS = 2
+_OPTIMISATION_ROUNDS = 2
 _HEAT_SIZE = 11  # and the anchor
 
 
@@ -46,7 +46,7 @@ class Budget:
     minutes: float = math.inf
     memory_mb: float = math.inf
     shuffle_quality: float | None = None  # the least; by default most of the baseline's
-    pipeline: bool = False  # the levers that change pixels may win too
+    pipeline: bool = False  # the optimisations that change pixels may win too
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Tuning:
         baseline: Config | None = None,
         typed: Collection[str] = (),
     ) -> None:
-        """The baseline is by default the first loader's defaults. Levers whose keys were `typed` are not added."""
+        """The default baseline is the first loader's defaults. No optimisation whose key was `typed` is added."""
         self.budget, self._sweep, self._typed = budget, sweep, typed
         self._plan_all = partial(plan_all, data_dir=sweep.options.data_dir, sources=Sources(sweep.options.data_dir))
         self._is_users_baseline = baseline is not None
@@ -128,15 +128,15 @@ class Tuning:
             self._plan(plan.config.with_keys(change)), method=plan.method, follows_rivals=plan.follows_rivals
         )
 
-    def _pixel_levers(self, plan: Plan) -> list[Change]:
+    def _pixel_optimisations(self, plan: Plan) -> list[Change]:
         untyped = (change for change in changing_pixels(plan) if change.keys().isdisjoint(self._typed))
         acting = (change for change in untyped if plan.config.with_keys(change) != plan.config)
         return [change for change in acting if isinstance(self._changed(plan, change), RunnablePlan)]
 
     def _smaller_copy(self, config: Config) -> Change:
         """The search runs on it: trials are shorter there, and the best settings may be others."""
-        levers = self._pixel_levers(self._plan(config))
-        return next((change for change in levers if all(key.startswith("dataset.") for key in change)), {})
+        optimisations = self._pixel_optimisations(self._plan(config))
+        return next((change for change in optimisations if all(key.startswith("dataset.") for key in change)), {})
 
     def run(self, folder: ResultFolder, launcher: "Launcher | None" = None) -> Tuned:
         self._folder, self._launcher = folder, launcher
@@ -157,7 +157,7 @@ class Tuning:
         if self.budget.pipeline and ranked:
             own = {key: self.baseline.keys().get(key) for key in self._smaller}
             ranked = [self._changed(plan, own) for plan in ranked]
-            ranked = [*self._with_pixel_lever(ranked[0]), *ranked]
+            ranked = [*self._with_pixel_optimisation(ranked[0]), *ranked]
         winner, challenges = self._choose(ranked)
         left_out = sum(plan.lacks_room for plan in self._plans.values())
         least = self._least_shuffle or 0.0
@@ -213,13 +213,13 @@ class Tuning:
         in_order = iter(scores)
         return [FAILED if self._plans[setting].lacks_room else next(in_order) for setting in settings]
 
-    def _with_pixel_lever(self, leader: Plan) -> list[Plan]:
+    def _with_pixel_optimisation(self, leader: Plan) -> list[Plan]:
         """The best of them, if any gains. They come last, so that no pixel is paid for what a setting could do."""
-        plans = [self._changed(leader, change) for change in self._pixel_levers(leader)]
+        plans = [self._changed(leader, change) for change in self._pixel_optimisations(leader)]
         if not plans:
             return []
         self._name = namer([self._baseline_plan, *self._plans.values(), leader, *plans])
-        own, *scores = map(fmean, zip(*(self._try([leader, *plans]) for _ in range(_LEVER_ROUNDS)), strict=True))
+        own, *scores = map(fmean, zip(*(self._try([leader, *plans]) for _ in range(_OPTIMISATION_ROUNDS)), strict=True))
         return [plans[scores.index(max(scores))]] if max(scores) > own + math.log(MARGIN) else []
 
     def _try(self, plans: Sequence[Plan]) -> list[float]:
@@ -254,12 +254,12 @@ class Tuning:
     def _challenge(self, plan: Plan, seed_shift: int) -> Challenge:
         """Its scores were chosen for being high. Another seed keeps the fresh ones apart from them in the report."""
         pair = [_reseeded(one, seed_shift) for one in (plan, self._baseline_plan)]
-        contest = Contest(pair, self._sweep, self._folder, self._launcher, are_rivals=True)
-        contest.run()
-        found = {one.speeds.trials[0]["config_id"]: one.speeds for order in contest.standings() for one in order}
+        race = Race(pair, self._sweep, self._folder, self._launcher, are_rivals=True)
+        race.run()
+        found = {one.speeds.trials[0]["config_id"]: one.speeds for order in race.standings() for one in order}
 
         def speeds_of(config: Config) -> Speeds | None:
-            rows = [row for row in contest.rows + contest.long_runs if row["config_id"] == config.id]
+            rows = [row for row in race.rows + race.long_runs if row["config_id"] == config.id]
             counts = self._fits if config is pair[1].config and self.budget.shuffle_quality is None else self.counts
             return found[config.id] if rows and all(map(counts, rows)) else None
 

@@ -72,7 +72,7 @@ class ImageAudit(ContentAudit):
     def __init__(self, data: Prepared, work: ImageWork, batch_size: int, tolerance: float) -> None:
         super().__init__(data, work, batch_size, tolerance)
         self.reference = replace(work, augment=False, decoder="pil", record_rng_draw=False, finishes_on_device=False)
-        # A lever's own loss is no fault of the library's, so it is measured apart.
+        # An optimisation's own loss is no fault of the library's, so it is measured apart.
         self.stock, self.original = replace(self.reference, reduced_decode=False), original_of(data)
         self._from_stock: list[float] = []
         self.std = torch.from_numpy(work.mean_and_std[1])[:, None, None]

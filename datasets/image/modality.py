@@ -37,7 +37,7 @@ class Images(Modality):
     decoders, transforms = ("pil", "torchcodec", "turbojpeg", "native"), ("paper", "imagenet", "none", "custom")
     models, can_rect = ("resnet18", "fasterrcnn"), True
     remedies = (("smaller images",), ("cheaper transforms", "images stored at their final size"))
-    levers = ("normalize=device", "reduced_decode=true", "decoder=native")
+    optimisations = ("normalize=device", "reduced_decode=true", "decoder=native")
     manifest = ImageManifest
 
     def work(self, config: "Config", manifest: Manifest) -> Work:
@@ -85,13 +85,13 @@ class Images(Modality):
             if (task := _TASKS.get(choice, schema.task)) != schema.task:
                 raise UsageError(f"{choice} is for {task}, and dataset={config.dataset.name} is for {schema.task}.")
 
-    def require_levers(self, config: "Config", manifest: Manifest) -> None:
+    def require_optimisations(self, config: "Config", manifest: Manifest) -> None:
         if (side := config.dataset.knobs.get("short_side")) and "short_side" not in manifest.metadata:
             why = "in place no copy is made" if manifest.origin else "no image is larger"
             raise Unsupported(f"dataset.short_side={side} would do nothing: {why}.")
         if config.transform.name == "custom" and (config.normalize or config.reduced_decode):
-            lever = "normalize=device" if config.normalize else "reduced_decode=true"
-            raise Unsupported(f"A custom transform resizes and converts by itself, so {lever} cannot act on it.")
+            optimisation = "normalize=device" if config.normalize else "reduced_decode=true"
+            raise Unsupported(f"A custom transform resizes and converts by itself, so {optimisation} cannot act on it.")
         if config.reduced_decode and config.decoder != "pil":
             raise Unsupported(f"decoder={config.decoder} cannot decode at a reduced size: that takes decoder=pil.")
         if config.reduced_decode and not _can_be_reduced(config, cast(ImageManifest, manifest)):
@@ -99,15 +99,15 @@ class Images(Modality):
         if config.decoder == "turbojpeg" and cast(ImageManifest, manifest).is_png.all():
             raise Unsupported("decoder=turbojpeg would do nothing: no image is a JPEG.")
 
-    def pixel_levers(self, config: "Config", manifest: Manifest) -> list[dict[str, Any]]:
-        levers: list[dict[str, Any]] = [
+    def pixel_optimisations(self, config: "Config", manifest: Manifest) -> list[dict[str, Any]]:
+        optimisations: list[dict[str, Any]] = [
             {"reduced_decode": True} | ({} if config.decoder == "pil" else {"decoder": "pil"})
         ]
         knobs = config.dataset.knobs
         if "short_side" in knobs and (config.transform.name != "custom" or knobs.get("image_size")):
             side = max(image_size(config.dataset.name, knobs, manifest))
-            levers.append({"dataset.short_side": round(side * _STORED_MARGIN)})
-        return levers
+            optimisations.append({"dataset.short_side": round(side * _STORED_MARGIN)})
+        return optimisations
 
     def stored_as(self, data: Prepared, knobs: Mapping[str, Any], made_from: dict[str, Any]) -> Prepared:
         side = knobs.get("short_side")

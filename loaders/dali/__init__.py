@@ -16,7 +16,7 @@ AUTHORITIES = Path("/etc/pki/tls/certs/ca-bundle.crt")  # Red Hat's place, which
 
 class DALI(Adapter):
     package = builds.chosen()
-    supports = Support(filter="index", modalities=("image",), resume="exact", levers=OWN_OPERATORS)
+    supports = Support(filter="index", modalities=("image",), resume="exact", optimisations=OWN_OPERATORS)
     positive_knobs = ("reader_prefetch",)
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:

@@ -24,7 +24,7 @@ class FFCV(Adapter):
         build_environment=build.build_environment,
     )
     supports = Support(
-        filter="index", remote=False, modalities=("image", "text", "audio", "video"), levers=OWN_OPERATORS
+        filter="index", remote=False, modalities=("image", "text", "audio", "video"), optimisations=OWN_OPERATORS
     )
     format = "beton-3"
 

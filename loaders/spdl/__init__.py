@@ -15,7 +15,7 @@ class Spdl(Adapter):
     package = Package(
         "spdl", modules=("spdl.pipeline",), requirements=("spdl==0.8.0", "spdl-core==0.8.0", "spdl-io==0.8.0")
     )
-    supports = Support(filter="index", ordered=True, levers=("decoder=native",))
+    supports = Support(filter="index", ordered=True, optimisations=("decoder=native",))
     positive_knobs = ("downloads",)
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:

@@ -42,9 +42,9 @@ def test_a_library_delivers_the_right_data_to_the_gpu(trials, name):
     all_ok(trials(f"gpus=1 loader={name}", "verify") + trials(f"gpus=1 loader={name} model=resnet18"))
 
 
-def test_the_levers_run_on_the_gpu(trials):
-    levers = "normalize=device device_prefetch=true model.channels_last=true model.cudnn_benchmark=true"
-    all_ok(trials(f"gpus=1 model=resnet18 {levers}") + trials("gpus=1 normalize=device", "verify"))
+def test_the_optimisations_run_on_the_gpu(trials):
+    optimisations = "normalize=device device_prefetch=true model.channels_last=true model.cudnn_benchmark=true"
+    all_ok(trials(f"gpus=1 model=resnet18 {optimisations}") + trials("gpus=1 normalize=device", "verify"))
 
 
 @pytest.mark.parametrize("name", ["ffcv", "spdl"])

@@ -1,4 +1,4 @@
-"""What `tune` and `diagnose` make of the levers."""
+"""What `tune` and `diagnose` make of the optimisations."""
 
 import json
 
@@ -17,17 +17,17 @@ HELD = "decoder=pil normalize=host allocator=default loader.prefetch=2 loader.pe
 
 
 @pytest.mark.parametrize(
-    ("keys", "levers"),
+    ("keys", "optimisations"),
     [
         ("dataset.samples=9", {"decoder": ["pil", "torchcodec", "turbojpeg"], "normalize": [None, "device"]}),
         ("PHOTOS reduced_decode=true normalize=host", {}),
         ("dataset=random_text dataset.samples=9", {}),
     ],
 )
-def test_only_levers_that_can_act_are_searched(data_dir, photos, keys, levers):
+def test_only_optimisations_that_can_act_are_searched(data_dir, photos, keys, optimisations):
     (axes,) = read_axes(["gpus=0", "allocator=default", *keys.replace("PHOTOS", photos).split()], Groups())[0].values()
     values = axes.that_apply(lambda config: plan_all([config], data_dir)[0]).values
-    assert {key: own for key, own in values.items() if key != "workers" and "." not in key} == levers
+    assert {key: own for key, own in values.items() if key != "workers" and "." not in key} == optimisations
 
 
 def test_pixels_change_only_if_asked_and_the_price_is_given(command, photos, tmp_path):
@@ -37,7 +37,7 @@ def test_pixels_change_only_if_asked_and_the_price_is_given(command, photos, tmp
     text = " ".join(command(f"tune {keys} tune.pipeline=true out=out").stdout.split())
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["dataset.short_side"] == 27
     searched = {row["dataset.short_side"] for row in rows_of(tmp_path / "out") if row["seed"] == "0"}
-    assert searched == {"27", ""}  # the lever stays only for having beaten the same settings without it
+    assert searched == {"27", ""}  # the optimisation stays only for having beaten the same settings without it
     (verified,) = (row for row in rows_of(tmp_path / "out") if row["command"] == "verify")
     assert f"differ from the stock recipe's by {float(verified['pixel_difference']):.1f}/255" in text
     assert "add tune.pipeline=true" in command(f"tune {keys} reduced_decode=false,true").stderr

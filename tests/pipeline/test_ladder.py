@@ -47,5 +47,6 @@ def test_both_pages_have_the_ladder(tmp_path, monkeypatch):
     save(tmp_path, rows())
     publish([tmp_path], tmp_path)
     assert all(
-        "1.7/255" in (tmp_path / name).read_text().partition("levers gain")[2] for name in ("report.html", "report.md")
+        "1.7/255" in (tmp_path / name).read_text().partition("optimisations gain")[2]
+        for name in ("report.html", "report.md")
     )

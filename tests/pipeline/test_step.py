@@ -1,4 +1,4 @@
-"""The levers on the step's side."""
+"""The optimisations on the step's side."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace

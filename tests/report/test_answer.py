@@ -22,7 +22,7 @@ FIRST_RELEASE = Path(__file__).parents[1] / "release" / "format-1"
 MINIO = {"storage": "minio"}
 
 
-def contest(speeds, **keys):
+def race(speeds, **keys):
     return [row for loader, speed in speeds.items() for row in trials(*around(speed), loader=loader, **keys)]
 
 
@@ -36,7 +36,7 @@ def further(rows):
 
 def test_the_terminal_opens_with_the_takeaway_and_bars_as_long_as_the_speeds(monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    overview = overview_of(contest({"a": 100, "b": 300, "c": 200}))
+    overview = overview_of(race({"a": 100, "b": 300, "c": 200}))
     takeaway, chart, _ = ranking_text(overview).split("\n\n")
     assert " ".join(takeaway.split()).startswith(overview.rankings[0].answer)
     bars = [(name, len(bar)) for name, bar in re.findall(r"(\w) +(█+)", chart)]
@@ -46,7 +46,7 @@ def test_the_terminal_opens_with_the_takeaway_and_bars_as_long_as_the_speeds(mon
 @pytest.mark.parametrize("columns", [60, 80, 100])
 def test_the_chart_fits_the_terminal(monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
-    rows = contest({"huggingface": 12000}, workers=16, batch_size=128) + contest({"webdataset": 900, "ffcv": 11990})
+    rows = race({"huggingface": 12000}, workers=16, batch_size=128) + race({"webdataset": 900, "ffcv": 11990})
     text = ranking_text(overview_of(rows))
     assert max(map(len, text.splitlines())) <= columns
     assert "16 workers, batch 128" in text.split("\n\n")[1]
@@ -55,7 +55,7 @@ def test_the_chart_fits_the_terminal(monkeypatch, columns):
 def test_a_terminal_without_unicode_gets_bars_too(monkeypatch, tmp_path):
     with (tmp_path / "out").open("w", encoding="ascii") as file:
         monkeypatch.setattr("sys.stdout", file)
-        print_ranking(contest({"a": 300, "b": 115}))
+        print_ranking(race({"a": 300, "b": 115}))
     text = (tmp_path / "out").read_text()
     assert ("####" in text, "?" in text) == (True, False)
 
@@ -72,7 +72,7 @@ def test_a_terminal_without_unicode_gets_bars_too(monkeypatch, tmp_path):
     ],
 )
 def test_a_further_workload_is_titled_by_what_differs(main_keys, keys, title):
-    (variation,) = further(contest({"a": 2, "b": 1}, **main_keys) + contest({"a": 1}, **keys))
+    (variation,) = further(race({"a": 2, "b": 1}, **main_keys) + race({"a": 1}, **keys))
     assert variation.title == title
 
 
@@ -90,13 +90,13 @@ def test_a_further_workload_is_titled_by_what_differs(main_keys, keys, title):
     ],
 )
 def test_a_further_workload_says_whether_the_winner_changes(speeds, upset, words):
-    (variation,) = further(contest({"a": 300, "b": 200, "c": 100}) + contest(speeds, **MINIO))
+    (variation,) = further(race({"a": 300, "b": 200, "c": 100}) + race(speeds, **MINIO))
     assert variation.upset == upset
     assert words in variation.outcome
 
 
 def test_a_winner_that_fails_elsewhere_is_not_said_to_be_close(tmp_path):
-    rows = contest({"a": 300, "b": 200, "c": 100}) + contest({"a": 2, "b": 1}, **MINIO)
+    rows = race({"a": 300, "b": 200, "c": 100}) + race({"a": 2, "b": 1}, **MINIO)
     overview = Overview.of(
         read_results([save(tmp_path, rows, long_runs=long_run(None, "timeout", loader="a", **MINIO))])
     )
@@ -105,14 +105,14 @@ def test_a_winner_that_fails_elsewhere_is_not_said_to_be_close(tmp_path):
 
 
 def test_a_winner_that_cannot_do_another_workload_is_unseated_there():
-    rows = contest({"b": 2, "c": 1}, **MINIO) + trials(None, loader="a", status="unsupported", **MINIO)
-    (variation,) = further(contest({"a": 300, "b": 200, "c": 100}) + rows)
+    rows = race({"b": 2, "c": 1}, **MINIO) + trials(None, loader="a", status="unsupported", **MINIO)
+    (variation,) = further(race({"a": 300, "b": 200, "c": 100}) + rows)
     assert (variation.upset, variation.outcome.endswith("; a has no result here.")) == ("The winner changes", True)
 
 
 def test_noise_is_no_change_of_winner():
     rows = trials(*around(100, spread=0.2), loader="a", **MINIO) + trials(*around(110, spread=0.2), loader="b", **MINIO)
-    (variation,) = further(contest({"a": 300, "b": 200, "c": 100}) + rows)
+    (variation,) = further(race({"a": 300, "b": 200, "c": 100}) + rows)
     assert (variation.upset, variation.outcome.endswith("but a may be as fast.")) == ("", True)
 
 
@@ -129,7 +129,7 @@ def test_where_settings_compete_their_winner_is_followed_and_a_change_comes_firs
 @pytest.mark.parametrize("heat", [{}, {"heat": "h"}])
 def test_a_run_s_report_opens_with_the_takeaway_and_its_chart(tmp_path, no_gallery, heat):
     close = trials(*around(280, spread=0.2), loader="c", cells=heat)
-    rows = contest({"a": 300, "b": 200}, cells=heat) + close + contest({"a": 1, "b": 2}, cells=heat, **MINIO)
+    rows = race({"a": 300, "b": 200}, cells=heat) + close + race({"a": 1, "b": 2}, cells=heat, **MINIO)
     main([str(save(tmp_path, rows))])
     markdown, page = ((tmp_path / name).read_text(encoding="utf-8") for name in ("report.md", "report.html"))
     _, takeaway, figure, *_ = markdown.split("\n\n")
@@ -179,7 +179,7 @@ def test_beside_a_plain_run_a_diagnosis_does_not_hide_the_ranking(tmp_path):
 
 
 def test_ranking_csv_has_a_row_for_each_entry_and_no_formula(tmp_path):
-    overview = overview_of(contest({"=cmd": 200, "b": 100}) + trials(7.0, loader="b", **MINIO))
+    overview = overview_of(race({"=cmd": 200, "b": 100}) + trials(7.0, loader="b", **MINIO))
     save_rankings(overview.rankings, tmp_path / "ranking.csv")
     first, second, alone = rows_of(tmp_path, "ranking.csv")
     columns = "workload place config_id loader samples_per_s ratio ratio_low ratio_high verdict label"

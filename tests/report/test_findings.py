@@ -17,7 +17,7 @@ def finding(words, *measured):
     return found
 
 
-def contest(*speeds, **keys):
+def race(*speeds, **keys):
     return [(speed, {"loader": name, **keys}) for speed, name in zip(speeds, ["pytorch", "ffcv", "hub"], strict=True)]
 
 
@@ -36,12 +36,12 @@ def contest(*speeds, **keys):
         ("Two GPUs", [(100, GPU | {"gpus": 1}), (195, GPU | {"gpus": 2, "ranks": 2})], "does not hold"),
         ("Two GPUs", [(100, GPU | {"gpus": 1}), (159, GPU | {"gpus": 2, "ranks": 2})], "inconclusive"),
         ("Two GPUs", [(100, {}), (140, {"ranks": 2})], "not comparable"),
-        ("ranking", contest(1, 2, 3) + contest(1, 2, 3, model="resnet18"), "holds"),
-        ("ranking", contest(1, 2, 3) + contest(3, 2, 1, model="resnet18"), "does not hold"),
-        ("ranking", contest(1, 2, 3) + contest(1, 1.001, 1.002, model="resnet18"), "inconclusive"),
-        ("ranking", contest(1, 2, 3) + contest(1, 2, 3, model="emulated", cells={"utilization": 1}), "not comparable"),
-        ("costs little", contest(9, 9, 9) + contest(9, 9, 8.5, **FILTER), "holds"),
-        ("costs little", contest(9, 9, 9) + contest(9, 9, 2, **FILTER), "does not hold"),
+        ("ranking", race(1, 2, 3) + race(1, 2, 3, model="resnet18"), "holds"),
+        ("ranking", race(1, 2, 3) + race(3, 2, 1, model="resnet18"), "does not hold"),
+        ("ranking", race(1, 2, 3) + race(1, 1.001, 1.002, model="resnet18"), "inconclusive"),
+        ("ranking", race(1, 2, 3) + race(1, 2, 3, model="emulated", cells={"utilization": 1}), "not comparable"),
+        ("costs little", race(9, 9, 9) + race(9, 9, 8.5, **FILTER), "holds"),
+        ("costs little", race(9, 9, 9) + race(9, 9, 2, **FILTER), "does not hold"),
         ("costs little", [(90, EPOCHS), (40, EPOCHS | FILTER)], "does not hold"),
         ("costs little", [(9000, EPOCHS), (4000, EPOCHS | FILTER)], "not comparable"),
         ("slows webdataset", [(9, {"loader": "webdataset"}), (2, {"loader": "webdataset"} | FILTER)], "holds"),

@@ -1,4 +1,4 @@
-"""Steps that fail unless they get what a lever promises."""
+"""Steps that fail unless they get what an optimisation promises."""
 
 import resource
 

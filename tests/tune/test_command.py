@@ -6,7 +6,7 @@ from commands import OWN_CODE, own, rows_of
 
 QUICKER_WITH_WORKERS = f"loader=custom loader.factory={OWN_CODE.with_name('simulated_speeds.py')}:quicker_with_workers"
 QUICKER_WITH_WORKERS += " allocator=default"
-NO_LEVERS = "decoder=pil normalize=host allocator=default"
+UNOPTIMISED = "decoder=pil normalize=host allocator=default"
 
 
 def test_tune_verifies_its_winner_measures_it_afresh_and_resumes(command, tmp_path):
@@ -38,7 +38,7 @@ def test_nothing_wins_above_the_memory_cap(command, tmp_path):
 
 def test_the_winner_on_large_data_is_verified_on_a_sample_of_it(command, tmp_path, monkeypatch):
     monkeypatch.setattr("loaderbench.tune.tuning._VERIFIED_SAMPLES", 20)
-    keys = f"gpus=0 dataset.samples=50 dataset.image_size=16 workers=0 {NO_LEVERS} loader.prefetch=2 protocol=epochs"
+    keys = f"gpus=0 dataset.samples=50 dataset.image_size=16 workers=0 {UNOPTIMISED} loader.prefetch=2 protocol=epochs"
     assert command(f"tune {keys} out=out").returncode == 0
     assert {row["command"]: row["epoch_samples"] for row in rows_of(tmp_path / "out")} == {"run": "50", "verify": "20"}
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["dataset.samples"] == 50
@@ -70,14 +70,15 @@ def test_a_baseline_that_is_no_setting_is_refused(command, key, cause):
 
 
 def test_one_setting_without_room_for_a_window_does_not_decide_for_all(command, tmp_path):
-    keys = f"gpus=0 dataset.samples=200 dataset.image_size=16 batch_size=4 workers=1 {NO_LEVERS} loader.prefetch=1,2,64"
+    keys = f"gpus=0 dataset.samples=200 dataset.image_size=16 batch_size=4 workers=1 {UNOPTIMISED}"
+    keys += " loader.prefetch=1,2,64"
     done = command(f"tune {keys} protocol.seconds=0.05 protocol.confirm_s=0 repeats=1 tune.trials=3 out=out")
     assert {row["timed_as"] for row in rows_of(tmp_path / "out") if row["command"] == "run"} == {"steady"}
     assert "too short to time them: 1 setting" in " ".join(done.stdout.split())
 
 
 def test_a_prefetch_that_does_nothing_without_workers_is_never_the_answer(command, tmp_path):
-    keys = f"gpus=0 dataset.samples=20 dataset.image_size=16 workers=0 {NO_LEVERS} loader.prefetch=1,2,8"
+    keys = f"gpus=0 dataset.samples=20 dataset.image_size=16 workers=0 {UNOPTIMISED} loader.prefetch=1,2,8"
     command(f"tune {keys} protocol=epochs tune.trials=3 out=out")
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["loader.prefetch"] == 2
     assert {row["seed"] for row in rows_of(tmp_path / "out")} == {"0"}  # so nothing was raced against it

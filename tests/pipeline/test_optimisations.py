@@ -1,4 +1,4 @@
-"""A lever does what it says, or its row says that it cannot."""
+"""An optimisation does what it says, or its row says that it cannot."""
 
 import os
 from dataclasses import replace
@@ -92,7 +92,7 @@ def test_a_smaller_copy_leaves_the_size_of_a_batch_as_it_was(tmp_path):
     assert image_size("folder", knobs, small.manifest) == (32, 32)
 
 
-def test_verify_gives_the_price_of_each_lever(trials, photos):
+def test_verify_gives_the_price_of_each_optimisation(trials, photos):
     def difference(keys):
         (row,) = trials(f"{photos} workers=0 {keys}", "verify")
         assert row["status"] == "ok", row["message"]
@@ -145,7 +145,7 @@ def test_the_loader_hands_over_bytes_and_the_step_gets_floats(trials):
         ("PHOTOS dataset.short_side=20 dataset.in_place=true", "no copy is made"),
     ],
 )
-def test_a_lever_that_cannot_act_is_unsupported(trials, photos, keys, cause):
+def test_an_optimisation_that_cannot_act_is_unsupported(trials, photos, keys, cause):
     (row,) = trials(keys.replace("PHOTOS", photos))
     assert row["status"] == "unsupported"
     assert cause in row["message"]

@@ -1,4 +1,4 @@
-"""The levers in a plain DataLoader loop that uses none of loaderbench's loading or timing, in alternating rounds.
+"""The optimisations in a plain DataLoader loop without loaderbench's loading or timing, in alternating rounds.
 
 Give it a folder of classes of JPEGs. Target: the last recipe is at least twice as fast as the first.
 """
@@ -38,15 +38,15 @@ def normalised(images: torch.Tensor) -> torch.Tensor:
     return images.float().mul_(1 / (255 * STD)).sub_(MEAN / STD)
 
 
-def measure(folder: Path, levers: tuple[str, ...]) -> tuple[float, float]:
+def measure(folder: Path, optimisations: tuple[str, ...]) -> tuple[float, float]:
     """Images a second in the second epoch, and page faults an image over both."""
     torch.set_num_threads(1)
-    if "allocator" in levers:  # M_TRIM_THRESHOLD and M_MMAP_MAX
+    if "allocator" in optimisations:  # M_TRIM_THRESHOLD and M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)
         ctypes.CDLL(None).mallopt(-4, 0)
 
     def load(path: str) -> torch.Tensor:
-        if "turbojpeg" in levers and simplejpeg.is_jpeg(encoded := Path(path).read_bytes()):
+        if "turbojpeg" in optimisations and simplejpeg.is_jpeg(encoded := Path(path).read_bytes()):
             image = torch.from_numpy(simplejpeg.decode_jpeg(encoded)).permute(2, 0, 1)
         else:
             image = Image.open(path)
@@ -54,12 +54,12 @@ def measure(folder: Path, levers: tuple[str, ...]) -> tuple[float, float]:
         image = functional.center_crop(image, [min(functional.get_size(image))])
         image = functional.to_image(functional.resize(image, [SIZE, SIZE])).as_subclass(torch.Tensor).contiguous()
         image = image.flip(2) if torch.rand(()) < 0.5 else image
-        return image if "uint8" in levers else normalised(image)
+        return image if "uint8" in optimisations else normalised(image)
 
     loader = DataLoader(ImageFolder(folder, loader=load), 64, shuffle=True, num_workers=2, persistent_workers=True)
     for _ in range(2):
         began = time.perf_counter()
-        count = sum(len(normalised(images) if "uint8" in levers else images) for images, _ in loader)
+        count = sum(len(normalised(images) if "uint8" in optimisations else images) for images, _ in loader)
         seconds = time.perf_counter() - began
     del loader  # its workers' faults count once they have ended
     faults = sum(resource.getrusage(who).ru_minflt for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
