@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.v2 import functional
 
-from loaderbench.report.numbers import times
+from loaderbench.formatting import times
 from loaderbench.results.statistics import Sample
 
 SIZE, STORED = 224, 256

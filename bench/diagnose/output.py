@@ -11,14 +11,13 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import find_modality
 from loaderbench.diagnose.ablation import FED, STAGES, Diagnosis, Feeding
 from loaderbench.diagnose.remedies import Remedy
+from loaderbench.formatting import amount, as_typed, bounds, counted, times
 from loaderbench.report.figures.canvas import Chart, Plot
 from loaderbench.report.figures.plots import Mark, Series, bars
-from loaderbench.report.numbers import amount, bounds, times
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import SCHEMA_VERSION, own_unit, unit_words
 from loaderbench.results.folder import ResultFolder, write_json
-from loaderbench.results.naming import counted, plain
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
 from loaderbench.settings import Config
@@ -94,7 +93,7 @@ def _remedy(bottleneck: str, has_idle_cores: bool, config: Config | None) -> str
         return "Try other settings or another loader: `loaderbench tune` searches for them."
     more = "more workers" if has_idle_cores else "a machine with more cores"
     modality = (config and catalog.modality_of(config.dataset.name)) or find_modality("image")
-    settings = {f"{key}={plain(value)}" for key, value in config.keys().items()} if config else ()
+    settings = {f"{key}={as_typed(value)}" for key, value in config.keys().items()} if config else ()
     remedies = dict(zip(("storage", "decode", "transform"), (_FOR_STORAGE, *modality.remedies), strict=True))
     untried = [remedy for remedy in remedies[bottleneck] if remedy not in settings]
     return f"Try {', '.join(untried)}, or {more}." if untried else f"Try {more}."

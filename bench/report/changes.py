@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loaderbench.errors import UsageError
+from loaderbench.formatting import amount, as_typed, counted, listed, times
 from loaderbench.report.confirmation import is_overruled
-from loaderbench.report.numbers import amount, listed, times
 from loaderbench.report.terminal import aligned, show, wrapped
 from loaderbench.results.comparison import Change, Comparison
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Row
-from loaderbench.results.naming import Names, counted, plain
+from loaderbench.results.naming import Names
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 def nothing_to_compare(comparison: Comparison, differences: Mapping[str, tuple[Any, Any]]) -> UsageError:
     reasons = Counter(each.reason for each in comparison.unmatched)
     why = "; ".join(f"{reason}: {count}" for reason, count in reasons.items()) or "no trials"
-    values = {key: ["unset" if value is None else plain(value) for value in both] for key, both in differences.items()}
+    values = {
+        key: ["unset" if value is None else as_typed(value) for value in both] for key, both in differences.items()
+    }
     keys = ", ".join(f"{key} ({old} in OLD, {new} in NEW)" for key, (old, new) in values.items())
     closest = f" The closest two differ in {keys}." if keys else ""
     return UsageError(

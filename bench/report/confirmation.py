@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from statistics import fmean
 
-from loaderbench.report.numbers import amount, factor, listed
+from loaderbench.formatting import amount, duration, factor, listed
 from loaderbench.results.columns import rate, unit_words
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import MARGIN, Sample
@@ -71,20 +71,20 @@ def _finding(name: str, speeds: Speeds, shown: float) -> str:
         cause = textwrap.shorten(long.get("message", "no cause was recorded."), _LONGEST_CAUSE)
         return f"The long run of {name} {_FATES.get(long['status'], 'could not start')}: {cause}"
     if overruled_by(speeds) == "epochs":
-        start = _seconds(fmean(row.get("epoch_start_s", 0) for row in speeds.trials))
+        start = duration(fmean(row.get("epoch_start_s", 0) for row in speeds.trials))
         return f"Whole epochs decide, each with its start of {start}: {name} delivers {figures}."
     if not (speed := _long_speed(speeds)):
         return ""
     start_s = long.get("epoch_start_s", 0)
     if cause := speeds.correction.cause:
         missed = {
-            "epoch starts": f"the {_seconds(start_s)} that each epoch takes to start",
+            "epoch starts": f"the {duration(start_s)} that each epoch takes to start",
             "stalls": f"stalls that take {long.get('stall_share', 0):.0%} of the time",
             "pace": f"that it {'slows down' if speed < windows else 'speeds up'} as it goes",
         }
         return f"The long run decides: {name} delivers {figures}. The short windows missed {missed[cause]}."
     if "epochs_seen" not in long and start_s > (MARGIN - 1) * long.get("seconds", math.inf):
-        return f"{name} takes {_seconds(start_s)} to start an epoch, which is left out: its length is unknown."
+        return f"{name} takes {duration(start_s)} to start an epoch, which is left out: its length is unknown."
     return ""
 
 
@@ -97,7 +97,3 @@ def _seen(speeds: Speeds) -> str:
     if epochs >= 1:
         return f"{epochs:.1f} epochs"
     return f"{f'{epochs:.0%}' if epochs >= 0.01 else 'under 1%'} of an epoch"
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 0.95 else f"{1000 * seconds:.0f} ms"

@@ -13,7 +13,7 @@ from itertools import combinations, pairwise
 from statistics import median
 from typing import Any
 
-from loaderbench.report.numbers import change
+from loaderbench.formatting import counted, percent_change
 from loaderbench.results.grouping import (
     BY_FILTER,
     BY_MODEL,
@@ -29,7 +29,6 @@ from loaderbench.results.grouping import (
     pairs,
     without,
 )
-from loaderbench.results.naming import counted
 from loaderbench.results.statistics import MARGIN, Interval, mean_ratio, rank_correlation
 
 HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"
@@ -117,7 +116,7 @@ def _helps(nearly_always: bool) -> Judge:
         did_not = sum(gain.high is not None and gain.high <= MARGIN for gain in gains)
         evidence = (
             f"Faster in {helped} of {counted(len(gains), 'comparison')}, not in {did_not}, undecided in "
-            f"{len(gains) - helped - did_not}; median {change(median(gain.value for gain in gains))}."
+            f"{len(gains) - helped - did_not}; median {percent_change(median(gain.value for gain in gains))}."
         )
         always = helped >= _NEARLY_ALWAYS * len(gains)
         if not always and len(gains) - did_not >= _NEARLY_ALWAYS * len(gains):
@@ -137,9 +136,11 @@ def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
         quantity = "Total time" if column == "total_s" else "Speed"
         over = f", the mean of {len(ratios)} comparisons." if len(ratios) > 1 else "."
         if mean.low is None or mean.high is None:
-            return UNDECIDED, f"{quantity} {change(mean.value)}{over} One repeat has no interval."
+            return UNDECIDED, f"{quantity} {percent_change(mean.value)}{over} One repeat has no interval."
         inside, outside = least <= mean.low and mean.high <= most, mean.high < least or most < mean.low
-        evidence = f"{quantity} {change(mean.value)} ({change(mean.low)} to {change(mean.high)}){over}"
+        evidence = (
+            f"{quantity} {percent_change(mean.value)} ({percent_change(mean.low)} to {percent_change(mean.high)}){over}"
+        )
         return HOLDS if inside else FAILS if outside else UNDECIDED, evidence
 
     return judge

@@ -4,7 +4,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from loaderbench.report.numbers import amount, factor, listed
+from loaderbench.formatting import amount, as_typed, counted, factor, listed
 from loaderbench.report.ranking import Entry, Ranking, Rung, gap, ladder_table, ladders, rankings
 from loaderbench.report.safety import safety_table
 from loaderbench.report.sections import Section, read_sections
@@ -21,7 +21,7 @@ from loaderbench.results.grouping import (
     workload_of,
 )
 from loaderbench.results.load import Results, Row, read_long_runs
-from loaderbench.results.naming import Names, counted, plain
+from loaderbench.results.naming import Names
 from loaderbench.results.tables import in_place_of_code, warnings_of
 
 
@@ -146,7 +146,7 @@ def _differences(own: Keys, main: Keys, names: Names) -> Iterator[str]:
         if knob and key not in own and own.get(option) == main.get(option):
             yield f"{key} unset"
         elif not knob and key in own and said(key, main) and not said(key, own):
-            yield f"{key}={plain(own[key])}"
+            yield f"{key}={as_typed(own[key])}"
 
 
 def _workload(ranking: Ranking) -> Keys:

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from loaderbench.errors import UsageError
-from loaderbench.report import entries, numbers
+from loaderbench.formatting import amount, bounds, counted, times
+from loaderbench.report import entries
 from loaderbench.report import overview as notices
 from loaderbench.report.entries import save_rankings
 from loaderbench.report.figures.by_loader import ranked_speeds
@@ -21,7 +22,6 @@ from loaderbench.report.sections import copy_figures
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Results
-from loaderbench.results.naming import counted
 from loaderbench.results.tables import save_tables
 
 
@@ -75,9 +75,9 @@ def template_environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {
-        "amount": numbers.amount,
-        "bounds": numbers.bounds,
-        "times": numbers.times,
+        "amount": amount,
+        "bounds": bounds,
+        "times": times,
         "counted": counted,
         "verdict_word": entries.verdict_word,
         "basis": entries.basis,

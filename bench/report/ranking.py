@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from loaderbench.formatting import amount, as_typed, listed, times
 from loaderbench.report.confirmation import confirmation, is_overruled
-from loaderbench.report.numbers import amount, listed, times
 from loaderbench.results.grouping import (
     OPTIMISATIONS,
     PIXEL_OPTIMISATIONS,
@@ -17,7 +17,7 @@ from loaderbench.results.grouping import (
     only,
     without,
 )
-from loaderbench.results.naming import Names, brings_own_data, plain
+from loaderbench.results.naming import Names, brings_own_data
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import entries, standings
 from loaderbench.results.statistics import MOST_REPEATS, Interval, Sample, repeats_to_decide
@@ -36,7 +36,9 @@ class Rung:
 
     @property
     def optimisations(self) -> str:
-        typed = (f"{key}={plain(value)}" for key, value in sorted(only(self.configuration.keys, OPTIMISATIONS).items()))
+        typed = (
+            f"{key}={as_typed(value)}" for key, value in sorted(only(self.configuration.keys, OPTIMISATIONS).items())
+        )
         return " ".join(typed) or "stock"
 
     @property

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from loaderbench.formatting import amount
 from loaderbench.report.entries import own_settings
-from loaderbench.report.numbers import amount
 from loaderbench.report.ranking import Ranking
 from loaderbench.results.grouping import LOADER, Configuration, frozen, without
 from loaderbench.results.naming import Names

@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from loaderbench.formatting import printable as printable
+
 
 def tabulated(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """A line for each row, all equally wide, without the columns that are empty. No cell is read as markup."""
@@ -15,8 +17,3 @@ def tabulated(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> lis
         table.add_row(*(Text(printable(row[at]).replace("\n", " ")) for at in filled))
     lines = Console(width=1_000_000).render_lines(table, pad=False)  # the caller wraps what is too wide
     return ["".join(segment.text for segment in line) for line in lines]
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)

@@ -6,13 +6,13 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from loaderbench.formatting import amount, bounds, counted, factor, printable, times
 from loaderbench.report.entries import bar_length, basis, held_fixed, own_settings, verdict_word
-from loaderbench.report.numbers import amount, bounds, factor, times
 from loaderbench.report.overview import Overview, Variation, audit, cautions, problems, tally, variations
 from loaderbench.report.ranking import Ranking
-from loaderbench.report.table import printable, tabulated
+from loaderbench.report.table import tabulated
 from loaderbench.results.grouping import Configuration, group
-from loaderbench.results.naming import Names, counted
+from loaderbench.results.naming import Names
 
 _MOST = 20  # entries, workloads, causes or warnings; the report has the rest
 _EIGHTHS = " ▏▎▍▌▋▊▉"

@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
+from loaderbench.formatting import as_typed
+from loaderbench.formatting import counted as counted
 from loaderbench.results.grouping import LOADER, Configuration, Keys, frozen, only, without
 
 _DEFAULTS = {
@@ -70,7 +72,7 @@ class Names:
         for (key, option), values in self._values.items():
             if "." in key and key not in _TELLING and len(values) == 1 and None not in values:
                 group, _, knob = key.partition(".")
-                options[f"{group}={option}"].append(f"{knob}={plain(*values)}")
+                options[f"{group}={option}"].append(f"{knob}={as_typed(*values)}")
         return {option: sorted(knobs) for option, knobs in sorted(options.items())}
 
     def _varies(self, key: str, keys: Keys) -> bool:
@@ -95,9 +97,9 @@ class Names:
 
     def _telling(self, key: str, keys: Keys) -> str:
         if key == "dataset.samples" and keys.get("unit") in _SAMPLES:
-            return f"{plain(keys[key])} {_SAMPLES[keys['unit']]}"
+            return f"{as_typed(keys[key])} {_SAMPLES[keys['unit']]}"
         if key in _UNITS:
-            return f"{plain(keys[key])} {_UNITS[key]}"
+            return f"{as_typed(keys[key])} {_UNITS[key]}"
         others = self._values.get((key, _scope(key, keys)), set()) - {keys[key], None}
         name = PurePath(str(keys[key])).name
         return name if name and all(PurePath(str(other)).name != name for other in others) else str(keys[key])
@@ -118,7 +120,7 @@ class Names:
             if key in words:
                 yield f"{words[key]} {value[:8] if key == 'dataset_fingerprint' else value}"
             else:
-                yield f"{key.removeprefix('loader.').removeprefix('dataset.')}={plain(value)}"
+                yield f"{key.removeprefix('loader.').removeprefix('dataset.')}={as_typed(value)}"
 
 
 def phrase_of(key: str, keys: Keys) -> str:
@@ -148,7 +150,7 @@ def phrase_of(key: str, keys: Keys) -> str:
             return "bucketed"
         case "phase" if value == "eval":
             return "validation"
-    return f"{key}={plain(value)}"
+    return f"{key}={as_typed(value)}"
 
 
 def brings_own_data(keys: Keys) -> bool:
@@ -162,16 +164,6 @@ def classes_of(filter: str) -> str:
     except ValueError:
         return filter
     return f"[{', '.join(map(str, names))}]" if isinstance(names, list) else filter
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
-
-
-def plain(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _ranks(ranks: int, gpus: int) -> str:

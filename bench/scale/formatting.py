@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from loaderbench.report.numbers import amount
+from loaderbench.formatting import amount, counted, percent
 from loaderbench.report.table import tabulated
 from loaderbench.results.grouping import group
-from loaderbench.results.naming import counted
 from loaderbench.scale.projection import BATCHES_PER_RANK, Measured, Question, Table
 from loaderbench.scale.replay import Cluster
 
@@ -15,10 +14,6 @@ MODEL = (
     "place, through a prefetch queue. Every rank has as many cores as that trial had, and talk between ranks "
     "takes no time. Efficiency is speed over that of as many undisturbed ranks that never wait for each other."
 )
-
-
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}"
 
 
 def label(name: str, question: Question) -> str:

@@ -11,14 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from loaderbench.formatting import amount, counted
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
-from loaderbench.report.numbers import amount
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import WARNING_SEPARATOR
 from loaderbench.results.grouping import frozen, group, without
 from loaderbench.results.load import Results
-from loaderbench.results.naming import counted
 from loaderbench.results.sheet import write_sheet
 from loaderbench.scale import formatting
 from loaderbench.scale.formatting import LABELS, conditions, label

@@ -9,13 +9,14 @@ import numpy as np
 
 from loaderbench.console import progress
 from loaderbench.errors import UsageError
+from loaderbench.formatting import counted
 from loaderbench.loaders.adapter import Adapter
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.ranks.barrier import Barrier
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.grouping import LOADER, Configuration, configurations
 from loaderbench.results.load import Results, Row
-from loaderbench.results.naming import Names, counted
+from loaderbench.results.naming import Names
 from loaderbench.scale.replay import Batch, Cluster, Feed, Replay, Trace, worker_times
 from loaderbench.scale.sgd import LinearModel, Training, train
 

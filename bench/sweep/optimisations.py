@@ -7,7 +7,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import find_modality
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.results.naming import plain
+from loaderbench.formatting import as_typed
 from loaderbench.settings import Config
 from loaderbench.sweep.plan import Plan
 from loaderbench.sweep.support import reads_dataset
@@ -38,4 +38,4 @@ def changes_between(old: Config, new: Config) -> str:
     """As they would be typed."""
     before = old.keys()
     changed = ((key, value) for key, value in new.keys().items() if value != before.get(key))
-    return " ".join(f"{key}={'null' if value is None else plain(value)}" for key, value in changed)
+    return " ".join(f"{key}={as_typed(value)}" for key, value in changed)

@@ -14,6 +14,7 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.cache import digest
 from loaderbench.datasets.modality import find_modality
 from loaderbench.datasets.sources.source import Forecast
+from loaderbench.formatting import byte_size, counted, duration
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.results.columns import rate, unit_words
 from loaderbench.settings import BUDGET_S, Config, RunOptions
@@ -32,13 +33,13 @@ _FILTERED_SHARE = 0.15
 def forecast(configs: Sequence[Config], options: RunOptions) -> str:
     if not options.repeats:
         seconds = options.budget_s or BUDGET_S * len(configs)
-        return f"Racing {len(configs):,} configuration{'s' * (len(configs) > 1)}, for up to about {duration(seconds)}."
+        return f"Racing {counted(len(configs), 'configuration')}, for up to about {duration(seconds)}."
     hint = " repeats=auto would stop as soon as there is a verdict." if configs[1:] and options.repeats > 1 else ""
     return _of_repeats(configs, options.repeats) + hint
 
 
 def _of_repeats(configs: Sequence[Config], repeats: int) -> str:
-    trials = f"{len(configs) * repeats:,} trial{'s' * (len(configs) * repeats > 1)}"
+    trials = counted(len(configs) * repeats, "trial")
     sizes = [None if config.model.name == "custom" else dataset_forecast(config) for config in configs]
     known = [(config, size) for config, size in zip(configs, sizes, strict=True) if size]
     if len(known) < len(configs):
@@ -51,17 +52,7 @@ def _of_repeats(configs: Sequence[Config], repeats: int) -> str:
         copies[data, format, config.storage.name] = size.nbytes
         copies[data, "download", "local"] = size.download
     seconds = repeats * sum(_seconds(config, size) for config, size in known)
-    return f"{trials}: roughly {duration(seconds)}, once {_volume(sum(copies.values()))} of data is prepared."
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-
-
-def _volume(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e9 else f"{max(1, nbytes / 1e6):.0f} MB"
+    return f"{trials}: roughly {duration(seconds)}, once {byte_size(sum(copies.values()))} of data is prepared."
 
 
 def _seconds(config: Config, size: Forecast) -> float:

@@ -8,16 +8,15 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from loaderbench.formatting import amount, counted, times
 from loaderbench.loaders.adapter import Spec
 from loaderbench.report.confirmation import confirmation
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
-from loaderbench.report.numbers import amount, times
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import rate, unit_words
 from loaderbench.results.folder import ResultFolder, replacing
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
-from loaderbench.results.naming import counted
 from loaderbench.settings import Config
 from loaderbench.sweep.optimisations import changes_between
 from loaderbench.sweep.records import Row

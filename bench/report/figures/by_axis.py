@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from loaderbench.formatting import amount, counted, percent_change
 from loaderbench.report.figures.canvas import Chart, Plot
 from loaderbench.report.figures.plots import MOST_VARIANTS, Mark, Series, bars, lines
-from loaderbench.report.numbers import amount, change
 from loaderbench.report.palette import palette_key
 from loaderbench.results.columns import unit_words
 from loaderbench.results.grouping import (
@@ -25,7 +25,7 @@ from loaderbench.results.grouping import (
     order_of,
     without,
 )
-from loaderbench.results.naming import Names, counted
+from loaderbench.results.naming import Names
 from loaderbench.results.statistics import Interval, rank_correlation
 
 T = TypeVar("T")
@@ -245,7 +245,7 @@ def _against_base(
         base = next((each for each in line if axis.is_base(each.keys)), configuration)
         text = amount(sample.interval.value) + (" s" if column == "total_s" else "")
         if base is not configuration and (ratio := Pair(base, configuration).ratio(column)):
-            text += f" ({change(ratio.value)}{remark(configuration)})"
+            text += f" ({percent_change(ratio.value)}{remark(configuration)})"
         return Mark(sample.interval, text)
 
     series, variants, note = _variants(panel, names, axis, mark)

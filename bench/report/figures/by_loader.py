@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
+from loaderbench.formatting import amount, factor, percent_change
 from loaderbench.report.entries import basis, held_fixed, own_settings, verdict_word
 from loaderbench.report.figures.by_axis import INTERVALS, MOST_SERIES, speed_label
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.figures.plots import Mark, Series, bars, beside, points, row_height, rows, stacks
-from loaderbench.report.numbers import amount, change, factor
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.ranking import Ranking
 from loaderbench.report.safety import safeties
@@ -162,8 +162,12 @@ def cutoff_against_epochs(pairs: Sequence[Pair], names: Names) -> Chart:
         whole += [x.value for x, _ in speeds]
         cut += [y.value for _, y in speeds]
     errors = [y / x for x, y in zip(whole, cut, strict=True)]
-    note = f"{INTERVALS} A point for each configuration. The cutoff is off by {change(median(errors))}"
-    note += f" in the median, from {change(min(errors))} to {change(max(errors))}." if len(errors) > 1 else "."
+    note = f"{INTERVALS} A point for each configuration. The cutoff is off by {percent_change(median(errors))}"
+    note += (
+        f" in the median, from {percent_change(min(errors))} to {percent_change(max(errors))}."
+        if len(errors) > 1
+        else "."
+    )
     if (rho := rank_correlation(whole, cut)) is not None:
         note += f" Rank correlation (Spearman): {rho:.2f}."
     keys = pairs[0].other.keys
