@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +16,8 @@ _MEMORY_FILES = (
     ("memory.high", "memory.current", ("active_file", "inactive_file")),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+_LEAST_OWN_CORES = 0.5  # a trial that uses fewer mostly waits, and loses nothing to other programs
+_MOST_IDLE = 0.5  # of the cores; with fewer idle, programs begin to share a core's two hardware threads
 
 
 def usable_cores() -> int:
@@ -66,3 +69,26 @@ def _cgroups(controller: str) -> Iterator[Path]:
         if name in own and name in ("", *options.split(",")) and Path(own[name]).is_relative_to(root):
             group = Path(own[name]).relative_to(root)  # a container sees only its own part of the hierarchy
             yield from (place / level for level in (group, *group.parents))
+
+
+class CoreTimes(NamedTuple):
+    """In seconds, summed over the cores that this process may run on."""
+
+    cores: int
+    total: float
+    idle: float
+
+    @classmethod
+    def now(cls) -> "CoreTimes":
+        every = psutil.cpu_times(percpu=True)
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(every))
+        own = [times for core, times in enumerate(every) if core in allowed] or every
+        return cls(len(own), sum(map(sum, own)), sum(times.idle + getattr(times, "iowait", 0) for times in own))
+
+
+def contention(before: CoreTimes, after: CoreTimes, own_s: float) -> float:
+    """The share of the cores' time that went to other programs, or 0 where that cannot have slowed the trial."""
+    total, idle = max(after.total - before.total, 1e-9), after.idle - before.idle
+    if own_s * after.cores / total < _LEAST_OWN_CORES or idle > _MOST_IDLE * total:
+        return 0.0
+    return max(0.0, 1 - (idle + own_s) / total)

@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -14,9 +12,10 @@ from typing import TypeVar
 
 from loaderbench.cores import usable_cores
 from loaderbench.errors import UsageError
+from loaderbench.processes import die_with_parent
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
 CHUNK_ITEMS = 256
 CHUNK_BYTES = 1_000_000
@@ -24,8 +23,8 @@ MAX_WORKERS = 32  # one process writes the results, and more than this would onl
 
 
 def parallel_map(
-    function: Callable[[Item], Result], items: Iterable[Item], nbytes: Callable[[Item], int]
-) -> Generator[Result, None, None]:
+    function: Callable[[T], R], items: Iterable[T], nbytes: Callable[[T], int]
+) -> Generator[R, None, None]:
     """`nbytes` forecasts the size of an item's result, so that large ones travel in small chunks."""
     chunks = _chunks(items, nbytes)
     first = list(islice(chunks, min(usable_cores(), MAX_WORKERS)))
@@ -33,7 +32,7 @@ def parallel_map(
         yield from map(function, chain.from_iterable(chain(first, chunks)))
         return
     pool = _start(len(first))
-    pending: deque[Future[list[Result]]] = deque()
+    pending: deque[Future[list[R]]] = deque()
     try:
         for chunk in chain(first, chunks):
             pending.append(pool.submit(_apply, function, chunk))
@@ -50,8 +49,8 @@ def parallel_map(
         pool.shutdown(cancel_futures=True)
 
 
-def _chunks(items: Iterable[Item], nbytes: Callable[[Item], int]) -> Iterator[list[Item]]:
-    chunk: list[Item] = []
+def _chunks(items: Iterable[T], nbytes: Callable[[T], int]) -> Iterator[list[T]]:
+    chunk: list[T] = []
     total = 0
     for item in items:
         chunk.append(item)
@@ -63,7 +62,7 @@ def _chunks(items: Iterable[Item], nbytes: Callable[[Item], int]) -> Iterator[li
         yield chunk
 
 
-def _apply(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
+def _apply(function: Callable[[T], R], chunk: list[T]) -> list[R]:
     return [function(item) for item in chunk]
 
 
@@ -80,10 +79,5 @@ def _start(workers: int) -> ProcessPoolExecutor:
 
 
 def _follow(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os._exit(1)
-
+    die_with_parent(parent)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=watch, daemon=True).start()

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # What null stands for.
 _STOCK = {"normalize": "host", "reduced_decode": False, "device_prefetch": False, "allocator": "default"}
 _STOCK |= dict.fromkeys(("model.overlap", "model.channels_last", "model.cudnn_benchmark"), False)
+_STOCK |= dict.fromkeys(("storage.anonymous", "storage.requester_pays"), False)
 
 
 def normalised(keys: dict[str, Any], has_gpus: bool | None = None) -> Config:

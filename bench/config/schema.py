@@ -221,6 +221,8 @@ class Protocol:
 @dataclass
 class Storage(Address):
     count: bool
+    anonymous: bool
+    requester_pays: bool
 
 
 @dataclass

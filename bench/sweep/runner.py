@@ -20,6 +20,7 @@ from loaderbench.datasets.location import Origin
 from loaderbench.errors import Unavailable, Unsupported
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.loaders.setup.environments import Installation
+from loaderbench.processes import can_list_quickly
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.grouping import group
@@ -31,7 +32,6 @@ from loaderbench.sweep.plan import Plan, RefusedPlan, RunnablePlan, Trial, lack_
 from loaderbench.sweep.support import adapter_of
 from loaderbench.trial import job
 from loaderbench.trial.environment import contained
-from loaderbench.trial.freezer import can_freeze
 from loaderbench.trial.job import ConversionJob, Data, Outcome, Ranks, Request, Samples, TrialJob
 from loaderbench.trial.server import ForkServer
 
@@ -194,7 +194,8 @@ class Runner:
         """The interpreter beneath which it may take turns. A link, a disk, a GPU or a step would run on meanwhile."""
         plan, config = trial.plan, trial.plan.config
         is_plain = config.model.name == "none" and config.ranks == 1 and not config.gpus and not plan.method.once
-        may_slice = self.options.slices and can_freeze() and trial.command == "run" and config.protocol.name != "cutoff"
+        is_timed = trial.command == "run" and config.protocol.name != "cutoff"
+        may_slice = self.options.slices and is_timed and can_list_quickly()
         return plan.installation.python if isinstance(plan, RunnablePlan) and is_plain and may_slice else None
 
     def _run_in_turns(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:

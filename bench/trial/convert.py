@@ -4,7 +4,7 @@ from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.trial.job import ConversionJob, Outcome
 from loaderbench.trial.opening import import_library
-from loaderbench.trial.supervisor import RankContext
+from loaderbench.trial.rank import RankContext
 
 
 def run(job: ConversionJob, context: RankContext) -> Outcome:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +11,36 @@ from typing import Self
 
 import numpy as np
 
+from loaderbench.processes import descendants, memory_by_kind
 from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.timing.loop import Loop
 from loaderbench.timing.window import Queue
-from loaderbench.trial import freezer
 
-_FEWEST_READINGS = 6
+_FEWEST_READINGS = 6  # for a slope
 _NOISE_MB = 10.0  # for each process: Python's own heap settles by about that much
 _MATERIAL_MB = 50.0  # for each process, within an epoch
+_SHORTEST_S, _LONGEST_S, _SLOWING = 0.1, 1.5, 1.2  # between readings, each of which takes some milliseconds
+_MOST_READINGS = 64
+
+
+def fit_growth(readings: Sequence[tuple[float, float]], processes: int = 1) -> tuple[float, float]:
+    """The MB that were gained and kept, or 0 if noise explains them, and the latest MB for each unit of progress.
+
+    Readings are (progress, MB), and progress rises from each to the next: batches, say, or seconds.
+    """
+    if len(readings) < 3:
+        return 0.0, 0.0
+    # The latter half gives the slope: pages are copied fastest at first, and that ends once all have been.
+    x, y = np.array(readings[len(readings) // 2 :], float).T
+    earlier, later = np.triu_indices(len(x), 1)
+    # Theil and Sen's estimator. Importing scipy.stats for it would delay every run by half a second.
+    slope = float(np.median((y[later] - y[earlier]) / (x[later] - x[earlier])))
+    if len(readings) < _FEWEST_READINGS or slope * (x[-1] - x[0]) <= 2 * np.ptp(y - slope * x):
+        slope = 0.0
+    # Batches under way come and go, so it is the floor that counts, and only beyond their swing.
+    at_end = y + slope * (x[-1] - x)
+    gained = float(at_end.min() - readings[0][1])
+    return gained if gained > max(_NOISE_MB * processes, float(np.ptp(at_end))) else 0.0, slope
 
 
 @dataclass(frozen=True)
@@ -34,23 +55,14 @@ class Growth:
     @classmethod
     def of(cls, readings: Sequence[tuple[int, float]], length: float, processes: int) -> "Growth | None":
         """From (batches, MB), the first of them taken after warm-up. `length` is the batches of an epoch."""
-        batches, megabytes = np.array(list(dict(readings).items()), float).reshape(-1, 2).T
-        if len(batches) < _FEWEST_READINGS:
+        readings = list(dict(readings).items())
+        if len(readings) < _FEWEST_READINGS:
             return None
-        # The latter half gives the pace: pages are copied fastest at first, and that ends once all have been.
-        x, y = batches[len(batches) // 2 :], megabytes[len(batches) // 2 :]
-        earlier, later = np.triu_indices(len(x), 1)
-        slope = max(float(np.median((y[later] - y[earlier]) / (x[later] - x[earlier]))), 0.0)
-        if slope * (x[-1] - x[0]) <= 2 * np.ptp(y - slope * x):
-            slope = 0.0
-        # Batches under way come and go, so it is the floor that counts, and only beyond their swing.
-        at_end = y + slope * (x[-1] - x)
-        seen = float(at_end.min() - megabytes[0])
-        is_noise = seen <= max(_NOISE_MB * processes, float(np.ptp(at_end)))
+        (seen, slope), batches = fit_growth(readings, processes), readings[-1][0]
         if length == math.inf:
-            return cls(0.0 if is_noise else seen, None, None, processes)
-        to_come, share = slope * max(length - float(x[-1]), 0), min(float(x[-1]) / length, 1)
-        if is_noise:  # a slow leak looks like a heap that settles, so neither it nor 0 is carried on to the epoch
+            return cls(seen, None, None, processes)
+        to_come, share = slope * max(length - batches, 0), min(batches / length, 1)
+        if not seen:  # a slow leak looks like a heap that settles, so the epoch's growth is unknown unless it is small
             return cls(0.0, 0.0 if to_come < _MATERIAL_MB * processes else None, share, processes)
         return cls(seen, seen + to_come, share, processes)
 
@@ -72,11 +84,9 @@ def growth_figures(ranks: Sequence[Growth | None]) -> tuple[Metrics, list[CodedW
     return metrics, [CodedWarning("memory_growth", f"{text}. {remedy}, and look for a cache without a limit.")]
 
 
-_SHORTEST_S, _LONGEST_S, _SLOWING = 0.1, 1.5, 1.2  # between readings, each of which takes some milliseconds
-_MOST_READINGS = 64
-
-
 class MemoryWatch:
+    """Reads the private memory of a rank's workers now and then, during the loop's first epoch. Linux only."""
+
     def __init__(self, loop: Loop, queue: Queue, is_on: bool = True) -> None:
         self._loop, self._queue, self._is_on = loop, queue, is_on
         self._stop, self._thread = threading.Event(), threading.Thread(target=self._watch, daemon=True)
@@ -84,7 +94,7 @@ class MemoryWatch:
         self._workers: list[int] = []
 
     def __enter__(self) -> Self:
-        if self._is_on and "Pss_Anon" in _rollup(os.getpid()):
+        if self._is_on and "Pss_Anon" in memory_by_kind(os.getpid()):
             self._thread.start()
         return self
 
@@ -108,7 +118,7 @@ class MemoryWatch:
         while self._batches() < self._queue.warm_up_steps + self._queue.buffer:
             if self._stop.wait(0.02):
                 return
-        self._workers = [pid for pid in freezer.descendants(()) if not _is_resource_tracker(pid)]
+        self._workers = [pid for pid in descendants() if not _is_resource_tracker(pid)]
         pause, longest = _SHORTEST_S, _LONGEST_S
         while True:
             with suppress(KeyError):  # a worker has left
@@ -130,17 +140,10 @@ class MemoryWatch:
 
         A worker's USS would also count mapped files and the batches in shared memory, which come and go.
         """
-        own = _rollup(os.getpid())
+        own = memory_by_kind(os.getpid())
         if not self._workers:
             return own["Anonymous"]
-        return sum(_rollup(pid)["Pss_Anon"] for pid in self._workers) + own["Pss_Anon"] - own["Anonymous"]
-
-
-def _rollup(pid: int) -> dict[str, float]:
-    with suppress(OSError):
-        sizes = re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text())
-        return {name: int(size) * 1024 / 1e6 for name, size in sizes}
-    return {}
+        return sum(memory_by_kind(pid)["Pss_Anon"] for pid in self._workers) + own["Pss_Anon"] - own["Anonymous"]
 
 
 def _is_resource_tracker(pid: int) -> bool:

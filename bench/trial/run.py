@@ -6,11 +6,13 @@ from typing import cast
 import psutil
 import torch
 
+from loaderbench import processes
 from loaderbench.audit.order import IdAudit, empty_batches
-from loaderbench.cores import usable_cores
+from loaderbench.cores import CoreTimes, contention, usable_cores
 from loaderbench.datasets.audit import LayoutWatch
 from loaderbench.models.steps import build_consumer
 from loaderbench.models.transfer import on_device
+from loaderbench.processes import ResourceUsage, cpu_seconds, resource_usage
 from loaderbench.ranks.barrier import Barrier, StalenessBarrier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.ranks.process_group import GroupCommunicator
@@ -19,11 +21,9 @@ from loaderbench.timing.aggregator import Aggregator, UnitCounter, units_as_coun
 from loaderbench.timing.batches import joined_ids
 from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Epoch, Floats, Loop
-from loaderbench.trial.freezer import own_clock, report_warm
 from loaderbench.trial.job import Outcome, TrialJob
 from loaderbench.trial.memory_growth import MemoryWatch, growth_figures
-from loaderbench.trial.supervisor import RankContext
-from loaderbench.trial.tree import CoreTimes, ResourceUsage, contention, cpu_seconds, own_tree, resource_usage
+from loaderbench.trial.rank import RankContext, trial_clock
 from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 
@@ -52,10 +52,10 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     layout = None
     if isinstance(tested, Library):
         layout = tested.modality.audit().layout(tested.spec.work, config.batch_size)
-    staleness, clock = _staleness_barrier(job, comm), own_clock(context.heartbeat)
+    staleness, clock = _staleness_barrier(job, comm), trial_clock(context.heartbeat)
 
     comm.barrier()
-    cpu_before, cores_before, opened = cpu_seconds(own_tree()), CoreTimes.now(), clock()
+    cpu_before, cores_before, opened = cpu_seconds(processes.tree()), CoreTimes.now(), clock()
     loader = tested.open()
     init_s = clock() - opened
     loop = Loop(
@@ -67,7 +67,7 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
         staleness=staleness,
         settle=timer.wait if timer else lambda: None,
         wrap_up=lambda: consumer.wrap_up(comm),
-        on_warm=lambda: report_warm(context.heartbeat),
+        on_warm=context.report_warm,
         heartbeat=context.heartbeat,
         clock=clock,
     )
@@ -77,9 +77,9 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     if timer:
         timer.correct(loop.epochs)
     consumer.check()
-    tree = own_tree()
+    tree = processes.tree()
     cpu_s = cpu_seconds(tree) - cpu_before
-    if job.method.long_s:  # a window's rivals would count as other programs
+    if job.method.long_s:  # only a long run is sure to be alone: trials that take turns would count each other
         tested.metrics["cpu_contention"] = contention(cores_before, CoreTimes.now(), cpu_s * context.local_ranks)
 
     for epoch in loop.epochs:

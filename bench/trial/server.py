@@ -17,12 +17,10 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
-
 from loaderbench import datasets
 from loaderbench.loaders.setup.environments import Installation
+from loaderbench.processes import adopt_orphans, end_session
 from loaderbench.trial.job import THREADS_PER_WORKER, Outcome, Request
-from loaderbench.trial.tree import adopt_orphans
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +98,7 @@ class ForkServer:
         if self._is_ready:  # it now ends the trial's tree and removes its files
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(30)
-        for pid in psutil.pids():  # all that is left of its session
-            with suppress(ProcessLookupError, PermissionError):
-                if pid and os.getsid(pid) == self._process.pid:
-                    os.killpg(os.getpgid(pid), signal.SIGKILL)
-        self._process.wait()
+        end_session(self._process)
 
 
 def _environment(installation: Installation) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Rival trials take turns in short slices, so that whatever else the machine does slows them all alike.
+"""The trials of a round take turns in short slices, so that whatever else the machine does slows them all alike.
 
 Each warms up alone and is frozen where its window begins. Only one runs at any instant. One that waits for anything but
 the CPU would gain while it is frozen, so it keeps its turn until it computes again, or to its end if it waits often.
@@ -7,19 +7,21 @@ the CPU would gain while it is frozen, so it keeps its turn until it computes ag
 import math
 import random
 import shutil
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
 
+import psutil
+
+from loaderbench import processes
 from loaderbench.cores import available_memory
-from loaderbench.trial import freezer
 from loaderbench.trial.job import Outcome, Request
 from loaderbench.trial.supervisor import Neighbours, Watchdog
 
 _SLICE_S = 0.05
 _THREAD_S = 0.003  # stopping and waking each thread costs a trial time, so one with many takes fewer, longer turns
 _LOOK_S, _FIRST_LOOKS = 0.004, 8
-_LOOKS_TO_GIVE_UP = 40  # one slow read is no habit, and a round without turns widens a whole race's interval
+_LOOKS_TO_GIVE_UP = 40  # many, since a round without turns widens the interval of a whole race
 _MOST_WAITING = 0.3  # of the looks
 _MEMORY_SHARE = 0.25  # of what is free: the next trial's needs are not known yet
 
@@ -32,9 +34,9 @@ def run_in_turns(requests: Sequence[Request], sweep: Connection) -> Generator[tu
     room = _free_memory()
     with ExitStack() as stack:
         for number, request in enumerate(requests):
-            has_rival = bool(frozen) or number + 1 < len(requests)
-            trial = _Turns(stack.enter_context(closing(Watchdog(request, sweep, neighbours, has_rival))))
-            if outcome := trial.start() if has_rival else trial.watchdog.watch():
+            has_neighbours = bool(frozen) or number + 1 < len(requests)
+            trial = _Turns(stack.enter_context(closing(Watchdog(request, sweep, neighbours, has_neighbours))))
+            if outcome := trial.start() if has_neighbours else trial.watchdog.watch():
                 ended.append((number, outcome))
             else:
                 frozen[number] = trial
@@ -57,7 +59,7 @@ def _take_turns(frozen: dict[int, "_Turns"]) -> Iterator[tuple[int, Outcome]]:
 
 
 class _Turns:
-    """Both ways to run return the outcome, or None once the trial is frozen again."""
+    """One trial's turns. `start` and `take_turn` return its outcome, or None once it is frozen again."""
 
     def __init__(self, watchdog: Watchdog) -> None:
         self.watchdog = watchdog
@@ -69,9 +71,10 @@ class _Turns:
             if outcome := self.watchdog.watch(_LOOK_S):
                 return outcome
         self._warm_at = self.watchdog.clock()
-        if freezer.uses_network(pids := self.watchdog.pids()):
+        if _uses_network(pids := self.watchdog.pids()):
             return self.watchdog.watch()
-        self._slack_s = max(0, _THREAD_S * freezer.count_threads(pids) - _SLICE_S) / 2
+        threads = sum(1 for pid in pids for _ in processes.thread_files(pid, "stat"))
+        self._slack_s = max(0, _THREAD_S * threads - _SLICE_S) / 2
         return self._run(_LOOK_S)
 
     def take_turn(self, until_s: float) -> Outcome | None:
@@ -82,7 +85,7 @@ class _Turns:
 
     def _run(self, seconds: float) -> Outcome | None:
         while not (outcome := self.watchdog.watch(seconds)):
-            is_computing = freezer.is_computing(pids := self.watchdog.pids())
+            is_computing = _is_computing(pids := self.watchdog.pids())
             self._looks += 1
             self._waiting += not is_computing
             waits_often = self._waiting > _MOST_WAITING * self._looks
@@ -95,5 +98,21 @@ class _Turns:
         return outcome
 
 
+def _is_computing(pids: Collection[int]) -> bool:
+    """Whether these processes wait for nothing but the CPU and each other. Freezing stops no timer and no disk."""
+    states = processes.thread_states(pids)
+    if b"R" not in states or b"D" in states:
+        return False
+    return not any(b"nanosleep" in place for pid in pids for place in processes.thread_files(pid, "wchan"))
+
+
+def _uses_network(pids: Collection[int]) -> bool:
+    for process in processes.find(pids):
+        with suppress(psutil.Error):
+            if process.net_connections("inet"):
+                return True
+    return False
+
+
 def _free_memory() -> tuple[int, int]:
-    return available_memory(), shutil.disk_usage("/dev/shm").free if freezer.can_freeze() else 0
+    return available_memory(), shutil.disk_usage("/dev/shm").free if processes.can_list_quickly() else 0

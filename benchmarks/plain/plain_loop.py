@@ -6,9 +6,8 @@ from pathlib import Path
 
 from loaderbench.loaders.adapter import Spec
 from loaderbench.trial import opening
-from loaderbench.trial.freezer import own_clock, report_warm
 from loaderbench.trial.job import Outcome, TrialJob
-from loaderbench.trial.supervisor import RankContext
+from loaderbench.trial.rank import RankContext, trial_clock
 
 
 def run(job: TrialJob, context: RankContext) -> Outcome:
@@ -23,9 +22,9 @@ def run(job: TrialJob, context: RankContext) -> Outcome:
         .work.size.width
     )
     batches = make(folder, config.batch_size, config.workers, side, context.scratch)
-    clock, epochs = own_clock(context.heartbeat), (sum(map(len, batches(epoch))) for epoch in itertools.count())
+    clock, epochs = trial_clock(context.heartbeat), (sum(map(len, batches(epoch))) for epoch in itertools.count())
     next(epochs)
-    report_warm(context.heartbeat)
+    context.report_warm()
     began, samples = clock(), 0
     while (seconds := clock() - began) < job.method.seconds:
         samples += next(epochs)

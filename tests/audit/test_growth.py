@@ -14,7 +14,7 @@ from loaderbench.results.tables import warnings_of
 from loaderbench.sweep.plan import long_run_of, trial_of
 from loaderbench.timing.loop import Epoch
 from loaderbench.trial import memory_growth as memory_watch
-from loaderbench.trial.memory_growth import Growth, growth_figures
+from loaderbench.trial.memory_growth import Growth, fit_growth, growth_figures
 
 BATCHES = np.arange(0, 1001, 50)
 
@@ -47,6 +47,11 @@ def test_an_epoch_of_unknown_length_is_not_guessed():
 def test_batches_that_come_and_go_are_no_growth():
     generator = np.random.default_rng(0)
     assert not any(figures(100 + generator.uniform(0, 200, len(BATCHES)))[1] for _ in range(300))
+
+
+def test_a_few_readings_give_what_was_gained_and_kept_but_no_slope():
+    assert fit_growth([(0, 100), (1, 400), (2, 450)]) == (300, 0)
+    assert fit_growth([(0, 100), (1, 900), (2, 105)]) == (0, 0)
 
 
 def test_too_few_readings_give_no_figure():

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loaderbench.cores import CoreTimes, contention
 from loaderbench.results.speeds import Speeds
 from loaderbench.timing.loop import MOST_STEPS
 from loaderbench.timing.window import Queue
-from loaderbench.trial.tree import CoreTimes, contention
 from simulated_loaders import Clock, Workers, aggregator_of
 
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from commands import OWN_CODE, eventually, is_running, left_by_trials, own, rows_of, start
-from loaderbench.trial.freezer import can_freeze, stop_latecomers
+from loaderbench.processes import can_list_quickly, descendants, freeze
 
-pytestmark = pytest.mark.skipif(not can_freeze(), reason="Taking turns needs Linux's /proc/PID/task/TID/children")
+pytestmark = pytest.mark.skipif(not can_list_quickly(), reason="Taking turns needs Linux's /proc/PID/task/TID/children")
 
 
 def heat(command, tmp_path, *names, keys=""):
@@ -67,7 +67,7 @@ def test_no_frozen_process_is_left_behind(tmp_path, how):
 
 
 def test_a_child_is_stopped_too_if_its_parent_was_still_waiting_to_fork_it(monkeypatch):
-    monkeypatch.setattr("loaderbench.trial.freezer._STOPPING_S", 60)
+    monkeypatch.setattr("loaderbench.processes._STOPPING_S", 60)
     others = {child.pid for child in psutil.Process().children()}
     parent = psutil.Popen(["sh", "-c", "read line; sleep 600; true"], stdin=subprocess.PIPE, start_new_session=True)
 
@@ -80,7 +80,7 @@ def test_a_child_is_stopped_too_if_its_parent_was_still_waiting_to_fork_it(monke
     try:
         eventually(lambda: parent.status() == psutil.STATUS_SLEEPING)
         late.start()
-        stopped = stop_latecomers([parent.pid], others)
+        stopped = freeze(lambda: descendants(others), signalled=[parent.pid])
         late.join()
         (child,) = parent.children()
         assert stopped == [parent.pid, child.pid]
