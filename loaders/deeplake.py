@@ -26,7 +26,7 @@ def _lacks() -> str | None:
 
 class DeepLake(Adapter):
     package = Package("deeplake", modules=("deeplake",), calls_home=True, lacks=_lacks)
-    supports = Support(filter="query", ordered=True, resume="exact")
+    supports = Support(filter="query", ordered=True, resume="exact", caches_downloads=True)
     format = "deeplake4"
 
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:

@@ -21,7 +21,7 @@ class LitData(Adapter):
             "LITDATA_POSIX_MAX_WORKERS": "0",  # or it starts fewer workers than the row says when memory is short
         },
     )
-    supports = Support(filter="index", resume="lossy", optimisations=("decoder=native",))
+    supports = Support(filter="index", resume="lossy", optimisations=("decoder=native",), caches_downloads=True)
     positive_knobs = ("max_pre_download",)
     order_knobs = ("item_shuffle_window",)
     format, native_format = "litdata-2", "litdata-images-1"

@@ -29,7 +29,7 @@ class Mosaic(Adapter):
         isolated=True,
         environment={"HF_HUB_OFFLINE": "1"},
     )
-    supports = Support(filter="index", resume="exact")
+    supports = Support(filter="index", resume="exact", caches_downloads=True)
     positive_knobs = ("shuffle_buffer", "predownload")
     order_knobs = ("shuffle_algo", "shuffle_buffer")
     format = "mds-2"
