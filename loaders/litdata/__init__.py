@@ -6,7 +6,7 @@ from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.adapter import Adapter, Keys, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.litdata import blocks
 from loaderbench.loaders.shared.torch_loader import loader_options
 
@@ -26,6 +26,9 @@ class LitData(Adapter):
     order_knobs = ("item_shuffle_window",)
     format, native_format = "litdata-2", "litdata-images-1"
     format_knobs = ("shard_size",)
+
+    def layout(self, keys: Keys, nbytes: int) -> Knobs:
+        return {"native": True} if keys["decoder"] == "native" else {}
 
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from litdata import Image
