@@ -24,6 +24,24 @@ INDEXES = (".json", ".npz")  # manifests, ours and the libraries': few, and harm
 PART = 20_000  # files that are worth sending to another process
 
 
+def file_sizes(folder: Path, follow_links: bool = True) -> dict[str, int]:
+    """The size of every file in a folder of ours, hidden ones too, by relative path and in order."""
+    found = _walk(str(folder), "", follow_links)
+    return dict(sorted((prefix + name, size) for prefix, sizes in found for name, size in sizes.items()))
+
+
+def _walk(top: str, prefix: str, follow_links: bool) -> Iterator[tuple[str, dict[str, int]]]:
+    sizes = {}
+    with os.scandir(f"{top}/{prefix}") as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=follow_links):
+                yield from _walk(top, f"{prefix}{entry.name}/", follow_links)
+            else:
+                sizes[entry.name] = entry.stat(follow_symlinks=follow_links).st_size
+    if sizes:
+        yield prefix, sizes
+
+
 class _Listing(NamedTuple):
     """One folder's files. Half a million names load many times faster joined than apart."""
 
@@ -40,11 +58,9 @@ class Inventory:
     @classmethod
     def take(cls, folder: Path) -> "Inventory":
         listings = []
-        for place, _, names in os.walk(folder):
-            if names:
-                sizes = [os.lstat(f"{place}/{name}").st_size for name in names]
-                checksums = {name: _checksum(Path(place, name)) for name in names if name.endswith(INDEXES)}
-                listings.append(_Listing(f"{place}/".removeprefix(f"{folder}/"), "/".join(names), sizes, checksums))
+        for prefix, sizes in _walk(str(folder), "", follow_links=False):
+            checksums = {name: _checksum(folder / prefix / name) for name in sizes if name.endswith(INDEXES)}
+            listings.append(_Listing(prefix, "/".join(sizes), list(sizes.values()), checksums))
         return cls(listings)
 
     @classmethod

@@ -62,7 +62,7 @@ class InPlace(Prepared):
         if origin is None or origin.layout == "files":
             return None
         ids = seeded_sample(len(self), columns["shard"])
-        tree = Bucket(self.location.s3) if self.location.s3 else Disk(self.folder)
+        tree = Bucket(self.location.s3) if self.location.s3 else Disk()
         places = zip(columns["shard"][ids].tolist(), columns["position"][ids].tolist(), strict=True)
         payloads = read_shards(tree, origin, places, int(self.manifest.nbytes.max()))
         return {id: payload or b"" for id, payload in zip(ids.tolist(), payloads, strict=True)}

@@ -3,7 +3,8 @@
 import io
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -130,25 +131,27 @@ class Location:
         return f"{self.root}/{key}"
 
     def bucket_and_key(self, key: str) -> tuple[str, str]:
-        bucket, _, full_key = self.url(key).removeprefix("s3://").partition("/")
-        return bucket, full_key
+        return split_url(self.url(key))
 
     def open(self, key: str) -> IO[bytes]:
+        """A file to read from start to end. From a store it streams, in one request."""
         if self.s3 is None:
             return Path(self.url(key)).open("rb")
-        return io.BufferedReader(_Download(self.s3.client(), *self.bucket_and_key(key)), 2**16)
+        download = _Download(self.s3, self.url(key))
+        return io.BufferedReader(S3File(lambda _, most: download.read(most), on_close=download.close), 2**16)
 
     def read(self, key: str) -> bytes:
-        with self.open(key) if self.s3 else io.FileIO(self.url(key)) as stream:  # a Path and a buffer cost 10 µs
-            return stream.read()
+        if self.s3:
+            return _Download(self.s3, self.url(key)).read_all()
+        with io.FileIO(self.url(key)) as file:  # a Path and a buffer would cost 10 µs
+            return file.read()
 
     def read_range(self, key: str, start: int, length: int) -> bytes:
         """Just these bytes of a file, in one request."""
         if not length:  # HTTP has no empty range
             return b""
         if self.s3:
-            with _Download(self.s3.client(), *self.bucket_and_key(key), range(start, start + length)) as download:
-                data = download.readall()
+            data = _Download(self.s3, self.url(key), range(start, start + length)).read_all()
         else:
             with io.FileIO(self.url(key)) as file:
                 data = os.pread(file.fileno(), length, start)
@@ -157,42 +160,67 @@ class Location:
         return data
 
 
-class _Download(io.RawIOBase):
-    """An object's bytes. boto3 retries a request, but not a body that breaks off: this asks for the rest, or raises."""
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    return bucket, key
 
-    body: Any = None
 
-    def __init__(self, client: Any, bucket: str, key: str, part: range | None = None) -> None:
-        self.client, self.bucket, self.key = client, bucket, key
-        self.first, self.last = (part[0], str(part[-1])) if part else (0, "")
-        reply = self._get(Range=f"bytes={self.first}-{self.last}") if part else self._get()
-        self.body, self.size, self.version = reply["Body"], reply["ContentLength"], reply["ETag"]
-        self.position = 0
+class S3File(io.RawIOBase):
+    """An object as a file. `read_at(position, most)` gives its bytes, and if `size` is known it can seek."""
+
+    def __init__(
+        self,
+        read_at: Callable[[int, int], bytes | memoryview],
+        size: int | None = None,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._read_at, self._size, self._on_close = read_at, size, on_close
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
-    def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._next(None), b""))
+    def seekable(self) -> bool:
+        return self._size is not None
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if self._size is None:
+            raise io.UnsupportedOperation("seek")
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
         data = self._next(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self._next(2**24), b""))
+
     def close(self) -> None:
-        if self.body is not None:
-            self.body.close()
+        self._on_close()
         super().close()
 
-    def _get(self, **options: str) -> Any:
-        try:
-            return self.client.get_object(Bucket=self.bucket, Key=self.key, **options)
-        except Exception as error:
-            # boto3's errors cannot be pickled, so a worker would lose them, and hang or end its epoch early.
-            raise StoreError(f"Cannot read s3://{self.bucket}/{self.key}: {error}") from error
+    def _next(self, most: int) -> bytes | memoryview:
+        if self._size is not None:
+            most = min(most, self._size - self._position)
+        data = self._read_at(self._position, most) if most > 0 else b""
+        self._position += len(data)
+        return data
 
-    def _next(self, most: int | None) -> bytes:
+
+class _Download:
+    """The reply to a GET. boto3 retries a request, but not a body that breaks off, so this asks for the rest."""
+
+    def __init__(self, access: S3Access, url: str, part: range | None = None) -> None:
+        self.client, self.url = access.client(), url
+        self.first, self.last = (part[0], str(part[-1])) if part else (0, "")
+        reply = self._get(Range=f"bytes={self.first}-{self.last}") if part else self._get()
+        self.body, self.size, self.version = reply["Body"], reply["ContentLength"], reply["ETag"]
+        self.position = 0
+
+    def read(self, most: int | None) -> bytes:
         if self.position == self.size:
             return b""
         cause = None
@@ -209,31 +237,46 @@ class _Download(io.RawIOBase):
             if data:
                 self.position += len(data)
                 return data
-        where = f"byte {self.first + self.position} of s3://{self.bucket}/{self.key}"
+        where = f"byte {self.first + self.position} of {self.url}"
         raise StoreError(f"The connection broke off {ATTEMPTS} times at {where}: {cause}")
 
+    def read_all(self) -> bytes:
+        with closing(self):
+            return b"".join(iter(lambda: self.read(None), b""))
 
-Layout = Literal["files", "tars", "parquet"]
+    def close(self) -> None:
+        self.body.close()
+
+    def _get(self, **options: str) -> Any:
+        bucket, key = split_url(self.url)
+        try:
+            return self.client.get_object(Bucket=bucket, Key=key, **options)
+        except Exception as error:
+            # boto3's errors cannot be pickled, so a worker would lose them, and hang or end its epoch early.
+            raise StoreError(f"Cannot read {self.url}: {error}") from error
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Its manifest has each sample's `name`: a file's key or a tar's member. For shards also `shard` and `position`."""
+    """The user's own data, where trials read it in place.
+
+    Its manifest has each sample's `name` (a file's key or a tar's member), and for shards its `shard` and `position`.
+    """
 
     root: str  # a folder's path, or s3://bucket/prefix
-    layout: Layout
+    layout: Literal["files", "tars", "parquet"]
     shards: list[str] = field(default_factory=list)  # keys
-    nbytes: int = 0  # of all that a reader gets, with what it does not need
+    nbytes: int = 0  # of the files that a reader fetches, unneeded parts included
     obstacle: str = ""  # why the layout's own library would misread it
     samples: int = 0
-    unchecked: int = 0  # those that were never decoded
-    unconverted: int = 0  # of the others, those that a copy would have converted
+    unchecked: int = 0  # samples that were not decoded beforehand
+    unconverted: int = 0  # checked samples that a copy would have converted
     has_gaps: bool = False  # bad samples were left out
     # Of Parquet:
     column: str = ""
     label_column: str | None = None
-    label_values: list[Any] = field(default_factory=list)  # what that holds for each class
-    row_groups: list[list[int]] = field(default_factory=list)  # their rows, in each shard
+    label_values: list[Any] = field(default_factory=list)  # the label column's value for each class
+    row_groups: list[list[int]] = field(default_factory=list)  # for each shard, the rows in each row group
 
     @property
     def summary(self) -> str:

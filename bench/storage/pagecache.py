@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from loaderbench.cores import available_memory
+from loaderbench.datasets.cache import file_sizes
 from loaderbench.datasets.manifest import Manifest
 from loaderbench.errors import Unavailable
-from loaderbench.storage.files import file_sizes
 
 SPOT_CHECKS = 256
 

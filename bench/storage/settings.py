@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
-from loaderbench.datasets.sources import files, patterns
-from loaderbench.datasets.sources.bucket import bucket_and_key
+from loaderbench.datasets.sources import patterns
+from loaderbench.datasets.sources.bucket import BUCKET_NAME, bucket_and_key
+from loaderbench.datasets.sources.tree import is_url
 from loaderbench.errors import UsageError
 from loaderbench.settings import Choice, Config
 from loaderbench.storage.relay import Shape
@@ -42,7 +43,7 @@ class Store:
 
 def where_trials_read(storage: Choice, dataset: Choice) -> Choice:
     """A row's `storage` is where its trial read from, whichever option brought the way to `dataset.path`."""
-    if not files.is_url(dataset.knobs.get("path") or ""):
+    if not is_url(dataset.knobs.get("path") or ""):
         return Choice("local") if storage.name == "local" else storage
     way = {knob: storage.knobs.get(knob) for knob in ("endpoint", "profile", "region")}
     if dataset.knobs.get("in_place"):
@@ -55,7 +56,7 @@ def where_trials_read(storage: Choice, dataset: Choice) -> Choice:
 
 def read_source(config: Config) -> Store | None:
     """The store that has `dataset.path`, if that is in one."""
-    if not files.is_url(path := config.dataset.knobs.get("path") or ""):
+    if not is_url(path := config.dataset.knobs.get("path") or ""):
         return None
     bucket, key = bucket_and_key(path)
     name = "minio" if config.storage.name == "minio" and config.storage.knobs.get("endpoint") else "s3"
@@ -82,7 +83,7 @@ def read_store(storage: Choice) -> Store | None:
             f"storage={storage.name} needs a place to write to: add storage.url=s3://bucket/prefix. To read data that "
             "is in a bucket already, use dataset.path=s3://bucket/prefix."
         )
-    place = re.fullmatch(r"s3://([A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9])(/.*)?", url or f"s3://{OWN_BUCKET}")
+    place = re.fullmatch(rf"s3://({BUCKET_NAME})(/.*)?", url or f"s3://{OWN_BUCKET}")
     parts = [part for part in (place[2] or "").split("/") if part] if place else []
     if place is None or {".", ".."} & set(parts):
         raise UsageError(scrub(f"storage.url must look like s3://bucket/prefix, not {url!r}."))

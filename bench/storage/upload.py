@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from loaderbench.console import progress
-from loaderbench.datasets.cache import digest
+from loaderbench.datasets.cache import digest, file_sizes
 from loaderbench.datasets.location import S3Access
-from loaderbench.datasets.sources.bucket import UPLOADED
+from loaderbench.datasets.sources.bucket import UPLOADED, list_objects
 from loaderbench.storage.access import explained
-from loaderbench.storage.files import file_sizes
 from loaderbench.storage.minio import Server
 from loaderbench.storage.settings import Store
 
@@ -83,11 +82,9 @@ class _Copy:
 
     def missing(self) -> list[str]:
         """The files that the store lacks. The marker alone is never believed."""
-        lister = self.access().client().get_paginator("list_objects_v2")
-        # A directory bucket lists only prefixes that end in a slash.
-        pages = lister.paginate(Bucket=self.store.bucket, Prefix=f"{self.root}/")
-        there = {entry["Key"]: entry["Size"] for page in pages for entry in page.get("Contents", ())}
-        return [name for name, size in self.sizes.items() if there.get(f"{self.root}/{name}") != size]
+        url = f"s3://{self.store.bucket}/{self.root}"
+        there = {path: entry["Size"] for path, entry in list_objects(self.access(), url)}
+        return [name for name, size in self.sizes.items() if there.get(f"{url}/{name}") != size]
 
     def is_marked(self) -> bool:
         client = self.access().client()

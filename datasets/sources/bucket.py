@@ -7,23 +7,44 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import IO, Any, TypeVar, cast
 
 from loaderbench.console import progress
-from loaderbench.datasets.location import Location, S3Access
-from loaderbench.datasets.sources import files, patterns
-from loaderbench.datasets.sources.tree import Folder, Tree
+from loaderbench.datasets.location import Location, S3Access, S3File, split_url
+from loaderbench.datasets.sources import patterns
+from loaderbench.datasets.sources.tree import Folder, Tree, checksum
 from loaderbench.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
+BUCKET_NAME = r"[A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9]"
 UPLOADED = re.compile(r"-[0-9a-f]{16}-[0-9a-f]{8}(/|\.complete$)")  # in the keys of the copies that we upload
 THREADS = 16
 SMALLEST_BLOCK, LARGEST_BLOCK = 2**14, 2**22
-KEPT_BYTES = 2**27  # of the first ranges that are read: shards are read for their labels, and again for their samples
+KEPT_BYTES = 2**27  # the first ranges are kept, since shards are read for their labels and again for their samples
+
+
+def bucket_and_key(path: str) -> tuple[str, str]:
+    """Of a `dataset.path`, which is checked."""
+    bucket, key = split_url(path)
+    if not re.fullmatch(BUCKET_NAME, bucket):
+        raise UsageError(
+            "dataset.path must look like s3://bucket/prefix, with no login or pattern in the bucket's name."
+        )
+    return bucket, key
+
+
+def list_objects(access: S3Access, folder: str, is_deep: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The URL and the listing's entry of each object in `s3://bucket/folder`."""
+    bucket, prefix = bucket_and_key(f"{folder}/")  # a directory bucket lists only prefixes that end in a slash
+    lister = access.client().get_paginator("list_objects_v2")
+    for page in lister.paginate(Bucket=bucket, Prefix=prefix, **({} if is_deep else {"Delimiter": "/"})):
+        for entry in page.get("Contents", ()):
+            yield f"s3://{bucket}/{entry['Key']}", entry
 
 
 class Bucket(Tree):
@@ -37,7 +58,7 @@ class Bucket(Tree):
         self._kept_bytes = 0
 
     def folder(self, path: str) -> Folder | None:
-        top = Folder.holding(path, self._list(path, is_deep=True))
+        top = Folder.from_paths(path, self._list(path, is_deep=True))
         return top if top.files or top.folders else None
 
     def is_file(self, path: str) -> bool:
@@ -49,7 +70,7 @@ class Bucket(Tree):
     def glob(self, pattern: str) -> list[str]:
         folder = patterns.fixed_folder(pattern)
         is_deep = "/" in pattern[len(folder) + 1 :] or "**" in pattern
-        top = Folder.holding(folder, self._list(folder, is_deep) if patterns.is_pattern(pattern) else [])
+        top = Folder.from_paths(folder, self._list(folder, is_deep) if patterns.is_pattern(pattern) else [])
         return sorted(path for path in patterns.matches(top, pattern) if isinstance(path, str))
 
     def size(self, path: str) -> int:
@@ -62,27 +83,29 @@ class Bucket(Tree):
     def state(self, listed: Iterable[tuple[str, list[str]]]) -> str:
         state = hashlib.sha256(str(self.access.endpoint).encode())
         for folder, names in listed:
-            state.update(files.checksum((folder, names, [self._objects[f"{folder}/{name}"] for name in names])))
+            state.update(checksum((folder, names, [self._objects[f"{folder}/{name}"] for name in names])))
         return state.hexdigest()
 
     def open(self, path: str, read_ahead: bool = False) -> IO[bytes]:
-        return cast(IO[bytes], _Ranges(self, path, read_ahead))
+        size = self.size(path)
+        if not read_ahead:
+            return cast(IO[bytes], S3File(partial(self._read_range, path), size))
+        block_at = lru_cache(1)(partial(self._read_range, path))
+
+        def read_at(position: int, most: int) -> memoryview:
+            # Blocks grow with the position, to a quarter of it at most, so that a short read fetches little.
+            length = min(max((1 << position.bit_length()) // 8, SMALLEST_BLOCK), LARGEST_BLOCK)
+            start = position - position % length
+            return memoryview(block_at(start, min(length, size - start)))[position - start :][:most]
+
+        return io.BufferedReader(S3File(read_at, size))
 
     def read(self, path: str) -> bytes:
         folder, _, name = path.rpartition("/")
         return Location(folder, self.access).read(name)
 
-    def read_range(self, path: str, start: int, length: int) -> bytes:
-        if (data := self._kept.get((path, start, length))) is None:
-            folder, _, name = path.rpartition("/")
-            data = Location(folder, self.access).read_range(name, start, length)
-            if self._kept_bytes + length <= KEPT_BYTES:
-                self._kept[path, start, length] = data
-                self._kept_bytes += length
-        return data
-
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        pool, pending = ThreadPoolExecutor(THREADS), deque[Future[Result]]()
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        pool, pending = ThreadPoolExecutor(THREADS), deque[Future[R]]()
         try:
             for item in items:
                 pending.append(pool.submit(function, item))
@@ -93,61 +116,23 @@ class Bucket(Tree):
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def _read_range(self, path: str, start: int, length: int) -> bytes:
+        if (data := self._kept.get((path, start, length))) is None:
+            folder, _, name = path.rpartition("/")
+            data = Location(folder, self.access).read_range(name, start, length)
+            if self._kept_bytes + length <= KEPT_BYTES:
+                self._kept[path, start, length] = data
+                self._kept_bytes += length
+        return data
+
     def _list(self, folder: str, is_deep: bool) -> list[str]:
         if (folder, is_deep) not in self._listed:
-            bucket, prefix = bucket_and_key(f"{folder}/")
-            lister, found = self.access.client().get_paginator("list_objects_v2"), []
+            found = []
             with progress(f"Listing {folder}", None):
-                for page in lister.paginate(Bucket=bucket, Prefix=prefix, **({} if is_deep else {"Delimiter": "/"})):
-                    for entry in page.get("Contents", ()):
-                        found.append(f"s3://{bucket}/{entry['Key']}")
-                        self._objects[found[-1]] = entry["Size"], entry.get("ETag") or str(entry["LastModified"])
+                for path, entry in list_objects(self.access, folder, is_deep):
+                    found.append(path)
+                    self._objects[path] = entry["Size"], entry.get("ETag") or str(entry["LastModified"])
             theirs = self._listed[folder, is_deep] = [path for path in found if not UPLOADED.search(path, len(folder))]
             if ours := len(found) - len(theirs):
                 log.warning("Left out %s objects in %s, which loaderbench once uploaded there.", f"{ours:,}", folder)
         return self._listed[folder, is_deep]
-
-
-def bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9]", bucket):
-        raise UsageError(
-            "dataset.path must look like s3://bucket/prefix, with no login or pattern in the bucket's name."
-        )
-    return bucket, key
-
-
-class _Ranges(io.RawIOBase):
-    """An object as a file that can seek."""
-
-    def __init__(self, bucket: Bucket, path: str, read_ahead: bool) -> None:
-        self.bucket, self.path, self.read_ahead = bucket, path, read_ahead
-        self.size, self.position = bucket.size(path), 0
-        self.start, self.block = 0, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted, done = max(0, min(len(buffer), self.size - self.position)), 0
-        while done < wanted:
-            if not 0 <= self.position - self.start < len(self.block):
-                self._fetch(wanted - done)
-            part = self.block[self.position - self.start :][: wanted - done]
-            buffer[done : done + len(part)] = part
-            done, self.position = done + len(part), self.position + len(part)
-        return done
-
-    def _fetch(self, length: int) -> None:
-        self.start = self.position
-        if self.read_ahead:  # by a quarter at most of what lies before, so that a short read fetches little
-            length = min(max((1 << self.position.bit_length()) // 8, SMALLEST_BLOCK), LARGEST_BLOCK)
-            self.start -= self.position % length
-        self.block = memoryview(self.bucket.read_range(self.path, self.start, min(length, self.size - self.start)))

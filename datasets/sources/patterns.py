@@ -5,11 +5,14 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from loaderbench.datasets.sources.tree import Folder
+from braceexpand import braceexpand
+
+from loaderbench.datasets.sources.tree import Folder, Tree
 from loaderbench.errors import UsageError
 
 _SIGNS = re.compile(r"[{*?\[]")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")  # {000..099} or {a,b}
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
+LONGEST_RANGE = 1_000_000
 
 
 def is_pattern(path: str) -> bool:
@@ -17,33 +20,44 @@ def is_pattern(path: str) -> bool:
 
 
 def fixed_folder(pattern: str) -> str:
-    """The folder above all that it can match."""
+    """The deepest folder that holds everything the pattern can match."""
     return _SIGNS.split(pattern)[0].rpartition("/")[0]
 
 
 def expanded(pattern: str) -> Iterator[str]:
-    """Lazily, unlike braceexpand, so that a mistyped range ends at its first missing file and not out of memory."""
-    if not (braces := _BRACES.search(pattern)):
-        yield pattern
-        return
-    first, last, choices = braces.groups()
-    for part in choices.split(",") if choices else (f"{n:0{len(first)}}" for n in range(int(first), int(last) + 1)):
-        yield from expanded(pattern[: braces.start()] + part + pattern[braces.end() :])
+    """Its braces expanded as the shell and WebDataset do: `{000..099}`, `{a,b}`."""
+    # braceexpand holds a whole range in memory.
+    if any(abs(int(last) - int(first)) > LONGEST_RANGE for first, last in _RANGE.findall(pattern)):
+        raise UsageError(f"A range in {pattern} has more than {LONGEST_RANGE:,} numbers: correct it, or use a *.")
+    try:
+        return braceexpand(pattern, escape=False)
+    except ValueError:
+        return iter([pattern])  # an unbalanced brace is a part of a name
+
+
+def matching_files(tree: Tree, pattern: str, expected: str) -> list[str]:
+    """The files that a path or pattern names, each once. Every alternative in its braces must match something."""
+    paths = []
+    for glob in [pattern] if tree.is_file(pattern) else expanded(pattern):
+        if not (found := [glob] if tree.is_file(glob) else tree.glob(glob)):
+            raise UsageError(f"No file matches {glob}: {expected}.")
+        paths += found
+    return list(dict.fromkeys(paths))
 
 
 def matches(top: Folder, glob: str) -> Iterator[str | Folder]:
-    """The paths of files, and the folders."""
+    """What matches beneath `top`: files as their paths, and folders."""
     return _matches(top, glob[len(top.path) + 1 :].split("/"))
 
 
 def narrowed(top: Folder, pattern: str, expected: str) -> Folder:
-    """With only the files that match, or lie in a folder that does."""
+    """`top` with only the files that match, or lie in a folder that does."""
     paths: set[str] = set()
     for glob in expanded(pattern):
         if not (found := list(matches(top, glob))):
             raise UsageError(f"No file matches {glob}: {expected}.")
         paths.update(path for one in found for path in ([one] if isinstance(one, str) else one.paths()))
-    return Folder.holding(top.path, paths)
+    return Folder.from_paths(top.path, paths)
 
 
 def _matches(folder: Folder, parts: list[str]) -> Iterator[str | Folder]:
@@ -59,6 +73,7 @@ def _matches(folder: Folder, parts: list[str]) -> Iterator[str | Folder]:
 
 
 def _named(names: list[str], part: str) -> list[str]:
+    """The sorted `names` that match. An exact name comes first, since it may hold brackets itself."""
     at = bisect_left(names, part)
     if names[at : at + 1] == [part]:
         return [part]

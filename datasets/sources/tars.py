@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loaderbench.datasets.location import StoreError
-from loaderbench.datasets.sources.tree import Tree
+from loaderbench.datasets.sources.tree import Disk, Tree
 from loaderbench.errors import UsageError
 
 MOST_PADDING = 1 << 20
@@ -35,7 +35,7 @@ class Member:
 def members(path: str | Path, tree: Tree | None = None) -> Generator[Member, None, None]:
     with (
         _refusing(path),
-        tree.open(str(path), read_ahead=True) if tree else Path(path).open("rb") as file,
+        (tree or Disk()).open(str(path), read_ahead=True) as file,
         tarfile.open(fileobj=file) as archive,
     ):
         while entry := archive.next():

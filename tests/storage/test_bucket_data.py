@@ -113,6 +113,7 @@ def test_a_sample_is_full_although_the_tars_are_uneven(server, send, tmp_path):
     ("layout", "pattern", "count"),
     [
         ("tars", "/train-{00..01}.tar", 16),
+        ("tars", "/train-{01..00}.tar", 16),
         ("tars", "/train-*", 24),
         ("tars", "/val-00.tar", 1),
         ("parquet", "/**/train-0000[01]-*.parquet", 16),
@@ -146,7 +147,8 @@ def test_an_object_that_cannot_be_fetched_is_never_skipped_as_a_bad_image(theirs
     ("keys", "message"),
     [
         ("dataset=folder dataset.path=s3://{}/absent", "There is nothing in s3://"),
-        ("dataset=shards dataset.path=s3://{}/a-{{0..999999999}}.tar", r"No file matches .*a-0\.tar"),
+        ("dataset=shards dataset.path=s3://{}/a-{{0..99999}}.tar", r"No file matches .*a-0\.tar"),
+        ("dataset=shards dataset.path=s3://{}/a-{{0..999999999}}.tar", "more than 1,000,000 numbers"),
         ("dataset=folder dataset.path=s3://key:secret@{}", "must look like s3://bucket/prefix"),
         ("dataset=folder dataset.path=gs://{}", "not from gs://"),
         ("dataset=coco dataset.path=s3://{}", "Only dataset=folder, shards and parquet"),

@@ -20,7 +20,7 @@ from loaderbench.datasets.sources import files, patterns
 from loaderbench.datasets.sources.bucket import bucket_and_key
 from loaderbench.datasets.sources.sampling import fair_order
 from loaderbench.datasets.sources.source import Contents, Recipe
-from loaderbench.datasets.sources.tree import Disk, Tree
+from loaderbench.datasets.sources.tree import Disk, Tree, is_url
 from loaderbench.errors import UsageError
 
 BYTES_PER_PIXEL = 16  # no format takes more
@@ -44,7 +44,7 @@ class Stored(Originals):
     def __post_init__(self) -> None:
         if not self.path:
             raise UsageError(f"dataset={self.name} needs dataset.path: {self.expected}.")
-        if files.is_url(self.path):
+        if is_url(self.path):
             bucket_and_key(self.path)
         elif not patterns.is_pattern(self.path):
             files.require(self.path, self.expected)

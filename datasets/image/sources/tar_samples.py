@@ -8,8 +8,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from loaderbench.datasets.image.sources import images
-from loaderbench.datasets.sources import files, tars
-from loaderbench.datasets.sources.tree import Tree
+from loaderbench.datasets.sources import tars
+from loaderbench.datasets.sources.tree import Tree, is_litter
 
 LABEL_FILES = ("cls.txt", "cls", "class", "label", "json")
 PREFERRED = ("cls", "cls.txt", "class", "label", "json")
@@ -44,8 +44,8 @@ class _Part(NamedTuple):
     captioned: set[str]  # the keys of files such as `001.txt`, which are no image
 
 
-def is_litter(name: str) -> bool:
-    return any(files.is_litter(part) for part in name.split("/") if part not in (".", ".."))
+def _is_in_litter(name: str) -> bool:
+    return any(is_litter(part) for part in name.split("/") if part not in (".", ".."))
 
 
 def scan(tree: Tree, shard: str, most: int | None) -> list[Sample]:
@@ -55,7 +55,7 @@ def scan(tree: Tree, shard: str, most: int | None) -> list[Sample]:
     with closing(tars.members(shard, tree)) as members:
         for position, member in enumerate(members):
             name, key = member.name, _key(member.name)
-            if is_litter(name):
+            if _is_in_litter(name):
                 continue
             if name in names:  # tars that were joined
                 parts.append(_Part([], [], set()))
