@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.v2 import functional
 
 from loaderbench.formatting import times
-from loaderbench.results.statistics import Sample
+from loaderbench.results.statistics import LogStats
 
 SIZE, STORED = 224, 256
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.229, 0.224, 0.225])[:, None, None]
@@ -89,7 +89,7 @@ def main() -> int:
                     found[name].append(fresh.submit(measure, folder, RECIPES[name]).result())
     for name, own in found.items():
         speeds, faults = zip(*own, strict=True)
-        gain = Sample.of([speed / stock for speed, (stock, _) in zip(speeds, found["stock"], strict=True)]).interval
+        gain = LogStats.of([speed / stock for speed, (stock, _) in zip(speeds, found["stock"], strict=True)]).interval
         print(f"{name:30} {fmean(speeds):6,.0f} images/s  {times(gain):20} {fmean(faults):4.0f} faults an image")
     return int(gain.value < 2)
 

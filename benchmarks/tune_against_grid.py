@@ -15,7 +15,7 @@ from pathlib import Path
 from loaderbench.config.groups import Groups
 from loaderbench.console import console
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.statistics import Sample, ratio
+from loaderbench.results.statistics import LogStats, ratio
 from loaderbench.sweep.plan import Plan, in_rounds
 from loaderbench.sweep.sweep import Sweep
 from loaderbench.tune.space import read_axes
@@ -26,10 +26,10 @@ KEYS += " dataset.samples=8000 dataset.image_size=64 batch_size=32 protocol.seco
 KEYS += " decoder=pil,torchcodec normalize=host allocator=default device_prefetch=false"
 
 
-def speeds(sweep: Sweep, plans: Sequence[Plan], repeats: int) -> list[Sample]:
+def speeds(sweep: Sweep, plans: Sequence[Plan], repeats: int) -> list[LogStats]:
     with tempfile.TemporaryDirectory() as out:
         rows = sweep.run(in_rounds("run", plans, repeats), ResultFolder(Path(out)))
-    return [Sample.of([row["samples_per_s"] for row in rows if row["config_id"] == plan.config.id]) for plan in plans]
+    return [LogStats.of([row["samples_per_s"] for row in rows if row["config_id"] == plan.config.id]) for plan in plans]
 
 
 def best(sweep: Sweep, plans: Sequence[Plan], repeats: int, keep: int) -> list[Plan]:

@@ -9,14 +9,15 @@ from typing import Any
 from loaderbench.cores import usable_cores
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.load import folder_of_long_runs
+from loaderbench.results.rounds import FEWEST_ROUNDS
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import MARGIN, Interval, Sample, paired_interval
-from loaderbench.settings import FEWEST_RACE_ROUNDS, Choice, Config
+from loaderbench.results.statistics import MARGIN, Interval, LogStats, paired_interval
+from loaderbench.settings import BUDGET_S, Choice, Config
 from loaderbench.storage.secrets import scrub
 from loaderbench.sweep import records
-from loaderbench.sweep.plan import Trial, in_rounds, long_run_of, one_round
+from loaderbench.sweep.plan import Plan, Trial, in_rounds, long_run_of
 from loaderbench.sweep.progress import titled
-from loaderbench.sweep.race import Pace
+from loaderbench.sweep.race import rounds_within, trials_in_rounds
 from loaderbench.sweep.support import reads_dataset
 from loaderbench.sweep.sweep import Sweep
 
@@ -103,7 +104,7 @@ def _is_clear(ablation: Mapping[str, Sequence[Measured]], shares: Mapping[str, f
         _shares({stage: metrics["samples_per_s"] for stage, metrics in zip(ablation, own, strict=True)})
         for own in zip(*ablation.values(), strict=True)
     ]
-    leads = Sample.of_logs([own[first] - own[second] for own in rounds])
+    leads = LogStats.of_logs([own[first] - own[second] for own in rounds])
     lead = paired_interval(leads, raced=True)
     return lead.low is not None and (lead.low > 1 or (lead.high is not None and lead.high < 1) or lead.is_precise)
 
@@ -162,13 +163,13 @@ class Ablation:
     def run(self, folder: ResultFolder) -> Diagnosis:
         plans, options = list(self._plans.values()), self._sweep.options
         self._sweep.stage(plans)
-        if options.repeats:
-            self._add(in_rounds("run", plans, options.repeats), folder)
-        pace = Pace(options, len(plans))
-        while not options.repeats and pace.allows(len(plans)):
-            pace.take(len(plans), lambda repeat: self._add(one_round("run", plans, repeat, raced=True), folder))
-            if pace.round >= FEWEST_RACE_ROUNDS and diagnose(self._found).is_decided:
-                break
+        rounds = rounds_within(options, BUDGET_S * len(plans))
+
+        def racing() -> list[Plan]:
+            return [] if rounds.done >= FEWEST_ROUNDS and diagnose(self._found).is_decided else plans
+
+        for trials in trials_in_rounds(plans, options.repeats, rounds, racing):
+            self._add(trials, folder)
         if options.confirm_s:
             self._confirm(folder_of_long_runs(folder))
         return diagnose(self._found, self._long_runs)
@@ -176,7 +177,7 @@ class Ablation:
     def feeding(self) -> Feeding:
         """For a job with a step. Unless `run` came first, it takes a few rounds of its own, and records none."""
         if not self._found["step"]:
-            self._add(in_rounds("run", list(self._plans.values()), FEWEST_RACE_ROUNDS), None)
+            self._add(in_rounds("run", list(self._plans.values()), FEWEST_ROUNDS), None)
         step, ranks = self._speeds("step").sample.interval.value, self._plans["step"].config.ranks
         return Feeding.of(self._speeds("loader"), step, ranks, usable_cores())
 

@@ -10,20 +10,23 @@ from loaderbench.errors import UsageError
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.folder import ResultFolder
-from loaderbench.results.grouping import PIXEL_OPTIMISATIONS, group
+from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
+from loaderbench.results.load import Row
+from loaderbench.results.rounds import FEWEST_ROUNDS, is_settled
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
 from loaderbench.settings import Choice, Config
 from loaderbench.storage.stores import Sources
 from loaderbench.sweep.optimisations import Change, changes_between, changing_pixels, keeping_pixels
-from loaderbench.sweep.plan import Plan, RunnablePlan, in_rounds, plan_all
+from loaderbench.sweep.plan import Plan, RunnablePlan, plan_all
 from loaderbench.sweep.progress import namer
+from loaderbench.sweep.race import rounds_within, trials_in_rounds
 from loaderbench.sweep.support import adapter_of, reads_dataset
 from loaderbench.sweep.sweep import Sweep
 
 log = logging.getLogger(__name__)
 
-_ROUNDS = 4
+_BUDGET_S = 8.0  # for each remedy
 _SEED_SHIFT = 1000  # keeps these rows apart from the stages'
 _SHARDED = "webdataset"
 _ALIKE = CodedWarning("rival_too_short", "A remedy has no room for a steady window, so whole epochs were timed.")
@@ -37,7 +40,7 @@ class Remedy:
 
     @property
     def helps(self) -> bool:
-        return self.gain is not None and (self.gain.low or 0) > 1
+        return self.gain is not None and self.gain.verdict == "faster"
 
 
 def measure_remedies(job: Config, bottleneck: str, groups: Groups, sweep: Sweep, folder: ResultFolder) -> list[Remedy]:
@@ -49,23 +52,39 @@ def measure_remedies(job: Config, bottleneck: str, groups: Groups, sweep: Sweep,
     if len(plans) < 2:
         return []
     log.info("Measuring what might help")
-    rows = sweep.run(in_rounds("run", plans, sweep.options.repeats or _ROUNDS), folder, name=namer(plans))
-    by_config = group(rows, lambda row: row["config_id"])
-    own, *others = (
-        Speeds(trials) if all(row["status"] == "ok" for row in trials) else None
-        for trials in (by_config[plan.config.id] for plan in plans)
-    )
-    if own is None:
+    found: dict[str, list[Row]] = {plan.config.id: [] for plan in plans}
+    rounds = rounds_within(sweep.options, _BUDGET_S * len(plans))
+
+    def racing() -> list[Plan]:
+        gains = zip(plans[1:], gains_of(list(found.values())), strict=True)
+        hopeful = [plan for plan, gain in gains if gain and _needs_round(gain, rounds.done)]
+        return hopeful and [plans[0], *hopeful]
+
+    for trials in trials_in_rounds(plans, sweep.options.repeats, rounds, racing):
+        for row in sweep.run(trials, folder, name=namer(plans)):
+            found[row["config_id"]].append(row)
+    if any(row["status"] != "ok" for row in found[job.id]):
         return []
     remedies = [
         Remedy(
             f"loader={config.loader.name}" if config.loader.name != job.loader.name else changes_between(job, config),
-            speeds.over(own) if speeds else None,
+            gain,
             any(config.keys().get(key) != job.keys().get(key) for key in PIXEL_OPTIMISATIONS),
         )
-        for config, speeds in zip((plan.config for plan in plans[1:]), others, strict=True)
+        for config, gain in zip((plan.config for plan in plans[1:]), gains_of(list(found.values())), strict=True)
     ]
     return sorted(remedies, key=lambda remedy: -remedy.gain.value if remedy.gain else 0)
+
+
+def gains_of(trials: Sequence[Sequence[Row]]) -> list[Interval | None]:
+    """Given the job's trials and then each remedy's. The intervals hold for all at once. None is for a failure."""
+    job, *remedies = (Speeds(own) if own and all(row["status"] == "ok" for row in own) else None for own in trials)
+    return [speeds.over(job, len(remedies)) if speeds and job else None for speeds in remedies]
+
+
+def _needs_round(gain: Interval, rounds: int) -> bool:
+    """A remedy that reads no gain is given up early. That saves time, and can never make one look faster."""
+    return rounds < FEWEST_ROUNDS or (gain.value > 1 and not is_settled(gain, rounds))
 
 
 def _plans(job: Config, bottleneck: str, groups: Groups, sweep: Sweep) -> Sequence[Plan]:

@@ -8,7 +8,7 @@ from statistics import fmean
 from loaderbench.formatting import amount, duration, factor, listed
 from loaderbench.results.columns import rate, unit_words
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import MARGIN, Sample
+from loaderbench.results.statistics import MARGIN, LogStats
 
 _MOST_FINDINGS = 3
 _LONGEST_CAUSE = 300
@@ -44,7 +44,7 @@ def confirmation(ranked: Mapping[str, Speeds], shown: Mapping[str, float] | None
 
 def window_speed(speeds: Speeds) -> float:
     """As summary.csv has it."""
-    return Sample.of([rate(row) for row in speeds.trials]).interval.value
+    return LogStats.of([rate(row) for row in speeds.trials]).interval.value
 
 
 def overruled_by(speeds: Speeds) -> str:

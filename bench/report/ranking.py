@@ -20,7 +20,7 @@ from loaderbench.results.grouping import (
 from loaderbench.results.naming import Names, brings_own_data
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import entries, standings
-from loaderbench.results.statistics import MOST_REPEATS, Interval, Sample, repeats_to_decide
+from loaderbench.results.statistics import MOST_REPEATS, Interval, LogStats, repeats_to_decide
 
 _OF_THE_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "workers", "batch_size")
 _OF_THE_HOST = ("device_prefetch", "allocator")  # neither has a bearing on pixels
@@ -113,7 +113,7 @@ def _rungs(alike: Sequence[Configuration], verified: dict[Hashable, float | None
 @dataclass(frozen=True)
 class Entry:
     configuration: Configuration
-    speed: Sample
+    speed: LogStats
     name: str
     settings: str
     tried: int  # this is the fastest of so many settings of its loader
@@ -218,7 +218,7 @@ class Ranking:
 
     def _remedy(self, open_: Sequence[Entry]) -> str:
         first = self.entries[0]
-        if not first.speeds.by_heat:  # the first release's trials
+        if not first.speeds.by_round:  # the first release's trials
             needed = [repeats_to_decide(first.speed, entry.speed) for entry in open_]
             if not (known := [count for count in needed if count]):
                 return f"even {MOST_REPEATS} repeats might not decide"

@@ -79,6 +79,8 @@ class Speed(TypedDict, total=False):
     units_per_s: float
     padding_share: float | None  # of the window's batches
     sustained_samples_per_s: float  # over everything that the trial saw, epoch starts included
+    first_epoch_samples_per_s: float  # of remote or cold data, where whole epochs were timed and there were several
+    later_epochs_samples_per_s: float  # the epochs after that one, which a cache may have served
     epoch_start_s: float  # from an epoch's last step to the next one's first batch
     epochs_seen: float | None  # total_samples, in epochs
     cpu_contention: float  # in a long run: the share of the cores that other programs took from it

@@ -6,7 +6,7 @@ from typing import Any
 
 from loaderbench.results.columns import WENT_WRONG
 from loaderbench.results.grouping import Configuration, Keys, frozen, group, only, without
-from loaderbench.results.statistics import MARGIN, Interval, Sample, Verdict, ratio
+from loaderbench.results.statistics import MARGIN, Interval, LogStats, Verdict, ratio
 
 # Where a thing was installed or stored says nothing of what it is: its version or fingerprint does.
 _INCIDENTAL = ("machine_id", "loader_version", "loader.python", "dataset.path")
@@ -27,21 +27,14 @@ _MOST_SEARCHED = 50  # of NEW's configurations, for the one that is closest to o
 class Change:
     old: Configuration
     new: Configuration
-    old_speed: Sample
-    new_speed: Sample
+    old_speed: LogStats
+    new_speed: LogStats
     ratio: Interval  # new over old
     margins: tuple[float, float]  # a ratio between these is too small a change to count
 
     @property
     def verdict(self) -> Verdict:
-        (least, most), low, high = self.margins, self.ratio.low, self.ratio.high
-        if low is None or high is None:
-            return "inconclusive"
-        if low > 1 and self.ratio.value > most:
-            return "faster"
-        if high < 1 and self.ratio.value < least:
-            return "slower"
-        return "tie" if least <= low and high <= most else "inconclusive"
+        return self.ratio.verdict_beyond(*self.margins)
 
     @property
     def is_sustained(self) -> bool:
@@ -137,7 +130,7 @@ def _has_broken(before: Configuration, after: Configuration) -> bool:
     return before.status == "ok" and any(run["status"] in WENT_WRONG for run in runs)
 
 
-def _sustained(before: Configuration, after: Configuration) -> tuple[Sample, Sample] | None:
+def _sustained(before: Configuration, after: Configuration) -> tuple[LogStats, LogStats] | None:
     """What long runs make of the two speeds, if each side has its own. Two CSVs in one folder would share theirs."""
     old, new = before.speeds, after.speeds
     if not old or not new or any(side.needs_long_run or side.broke_down for side in (old, new)):

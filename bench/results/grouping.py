@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from loaderbench.results.columns import CONFIGURATION, own_unit, unit_words
 from loaderbench.results.load import Row
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import Interval, Sample, ratio
+from loaderbench.results.statistics import Interval, LogStats, ratio
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -60,7 +60,7 @@ class Configuration:
         return next((trial["status"] for trial in self.trials if trial["status"] != "ok"), "ok")
 
     @cached_property
-    def speed(self) -> Sample | None:
+    def speed(self) -> LogStats | None:
         """In the configuration's `unit`."""
         return self.sample(self.speed_column) if self.keys["command"] == "run" else None
 
@@ -70,9 +70,9 @@ class Configuration:
         measured = [trial for trial in self.ok if 0 < trial.get("samples_per_s", 0) < math.inf]
         return Speeds(measured, self.long_run) if self.speed else None
 
-    def sample(self, column: str) -> Sample | None:
+    def sample(self, column: str) -> LogStats | None:
         values = [trial[column] for trial in self.ok if 0 < trial.get(column, 0) < math.inf]
-        return Sample.of(values) if values else None
+        return LogStats.of(values) if values else None
 
     def mean(self, column: str) -> float | None:
         values = [trial[column] for trial in self.ok if column in trial]

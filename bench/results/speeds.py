@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from loaderbench.results.columns import rate
-from loaderbench.results.statistics import MARGIN, Interval, Sample, error_level, paired_interval, ratio
+from loaderbench.results.statistics import MARGIN, Interval, LogStats, error_level, paired_ratio, ratio
 
 Row = Mapping[str, Any]
 _NOISE_SPREADS = 3  # a single trial is within this many standard deviations of the others
@@ -51,25 +51,25 @@ class Speeds:
         return self.long_run is not None and self.long_run["status"] != "ok"
 
     @cached_property
-    def measured(self) -> Sample:
+    def measured(self) -> LogStats:
         """Before any correction."""
-        return Sample.of([self._speed(row) for row in self.trials])
+        return LogStats.of([self._speed(row) for row in self.trials])
 
     @property
-    def sample(self) -> Sample:
+    def sample(self) -> LogStats:
         """The long run's doubt is in the variance, so that the interval shows it."""
         measured, correction = self.measured, self.correction
         variance = measured.variance + measured.count * (correction.doubt / 2) ** 2
         return replace(measured, mean=measured.mean + math.log(correction.factor), variance=variance)
 
     @cached_property
-    def by_heat(self) -> dict[str, float]:
-        """The logarithm of the speed."""
-        heats = defaultdict(list)
+    def by_round(self) -> dict[str, float]:
+        """The speed in each round. The column `heat` names a trial's round."""
+        rounds = defaultdict(list)
         for row in self.trials:
             if row.get("heat"):
-                heats[row["heat"]].append(math.log(self._speed(row)))
-        return {heat: fmean(logs) for heat, logs in heats.items()}
+                rounds[row["heat"]].append(self._speed(row))
+        return {name: geometric_mean(speeds) for name, speeds in rounds.items()}
 
     @cached_property
     def correction(self) -> Correction:
@@ -92,9 +92,9 @@ class Speeds:
             return Correction(max(unstalled, math.exp(gap)), 2 * _LEAST_DOUBT, self._cause(long, gap, has_stalls))
         return Correction()
 
-    def shared_heats(self, other: "Speeds") -> list[str]:
+    def shared_rounds(self, other: "Speeds") -> list[str]:
         """Empty if there are too few to pair the trials by."""
-        shared = [heat for heat in self.by_heat if heat in other.by_heat]
+        shared = [name for name in self.by_round if name in other.by_round]
         return shared if len(shared) >= min(3, len(self.trials), len(other.trials)) else []
 
     def over(self, other: "Speeds", choices: int = 1) -> Interval:
@@ -106,9 +106,9 @@ class Speeds:
     def measured_over(self, other: "Speeds", choices: int = 1) -> Interval:
         """The same before any correction: the part that more rounds would narrow."""
         raced = any(row.get("raced") for row in (*self.trials, *other.trials))
-        if heats := self.shared_heats(other):
-            differences = Sample.of_logs([self.by_heat[heat] - other.by_heat[heat] for heat in heats])
-            return paired_interval(differences, choices, raced)
+        if shared := self.shared_rounds(other):
+            own, theirs = ([side.by_round[name] for name in shared] for side in (self, other))
+            return paired_ratio(own, theirs, choices, raced)
         rounds = min(len(self.trials), len(other.trials))
         return ratio(self.measured, other.measured, alpha=error_level(choices if raced else 1, raced, rounds))
 

@@ -6,11 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from loaderbench.results.grouping import Configuration
+from loaderbench.results.rounds import is_settled
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import Interval, Sample, Verdict
-
-_FAR_BEHIND = 0.6  # a closer loser stays for some more rounds, so that its ratio is worth quoting
-_ROUNDS_TO_QUOTE = 5
+from loaderbench.results.statistics import Interval, LogStats, Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +16,7 @@ class Standing:
     configuration: Configuration
     speeds: Speeds
     entrant: Hashable  # the loader for which it competes
-    speed: Sample  # the first's speed times the ratio, since they may have run in different rounds
+    speed: LogStats  # the first's speed times the ratio, since they may have run in different rounds
     to_first: Interval
     verdict: Verdict
     is_settled: bool  # more rounds would change nothing that matters
@@ -41,12 +39,12 @@ def standings(rivals: Sequence[Configuration]) -> list[Standing]:
         choices = settings * (len(speeds) - settings) or 1
         to_first, measured = own.over(speeds[first], choices), own.measured_over(speeds[first], choices)
         verdict = to_first.verdict
-        if verdict == "inconclusive" and to_first.is_precise and own.by_heat:
+        if verdict == "inconclusive" and to_first.is_precise and own.by_round:
             verdict = "tie"
-        is_out = verdict == "slower" and (to_first.value < _FAR_BEHIND or len(own.trials) >= _ROUNDS_TO_QUOTE)
         speed = replace(own.sample, mean=speeds[first].sample.mean + math.log(to_first.value))
-        is_settled = rival is first or own.broke_down or is_out or measured.is_precise
-        found.append(Standing(rival, own, entrants[rival], speed, to_first, verdict, is_settled))
+        # More rounds would not narrow the uncertainty that a long run adds, hence the look at `measured`.
+        settled = rival is first or own.broke_down or is_settled(to_first, len(own.trials)) or measured.is_precise
+        found.append(Standing(rival, own, entrants[rival], speed, to_first, verdict, settled))
     return sorted(found, key=lambda one: (one.configuration is not first, one.speeds.broke_down, -one.speed.mean))
 
 
@@ -69,7 +67,7 @@ def unsettled(order: Sequence[Standing]) -> list[Standing]:
 def _first(speeds: dict[Configuration, Speeds]) -> Configuration:
     """Mean speeds will not do: a race's early losers met another machine than those that ran on."""
     sound = [rival for rival, own in speeds.items() if not own.broke_down] or list(speeds)
-    first = max(sound, key=lambda rival: (len(speeds[rival].by_heat), speeds[rival].sample.mean))
+    first = max(sound, key=lambda rival: (len(speeds[rival].by_round), speeds[rival].sample.mean))
     for _ in range(3):  # pairs from different rounds need not agree on an order
         first = max([first, *sound], key=lambda rival: speeds[rival].over(speeds[first]).value)
     return first

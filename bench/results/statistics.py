@@ -9,10 +9,12 @@ from scipy.special import stdtrit
 
 MARGIN = 1.05  # a smaller difference is not worth acting on
 MOST_REPEATS = 200
-MOST_ROUNDS = 100  # of a race
 ALPHA = 0.05
-_EACH_LOOK, _LAST_LOOK, _TIE = 0.004, 0.02, 0.04  # a race's shares of it
+# How a race spends ALPHA: on each look after a round, on stopping for a narrow interval, and on calling a tie.
+_EACH_LOOK, _LAST_LOOK, _TIE = 0.004, 0.02, 0.04
 _FEWEST_FOR_SPREAD = 5
+
+MOST_ROUNDS = 100
 
 Verdict = Literal["faster", "slower", "tie", "inconclusive"]
 
@@ -27,14 +29,18 @@ class Interval:
 
     @property
     def verdict(self) -> Verdict:
-        """Of a ratio of speeds."""
+        """Of a ratio of speeds, at the usual margin."""
+        return self.verdict_beyond(1 / MARGIN, MARGIN)
+
+    def verdict_beyond(self, least: float, most: float) -> Verdict:
+        """The one rule for "faster" and "slower": the interval excludes 1, and the ratio lies beyond these margins."""
         if self.low is None or self.high is None:
             return "inconclusive"
-        if self.low > 1 and self.value > MARGIN:
+        if self.low > 1 and self.value > most:
             return "faster"
-        if self.high < 1 and self.value < 1 / MARGIN:
+        if self.high < 1 and self.value < least:
             return "slower"
-        return "tie" if self.low >= 1 / MARGIN and self.high <= MARGIN else "inconclusive"
+        return "tie" if least <= self.low and self.high <= most else "inconclusive"
 
     @property
     def is_precise(self) -> bool:
@@ -61,7 +67,7 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Sample:
+class LogStats:
     """The logarithms of a positive quantity over repeats: their count, mean and variance."""
 
     count: int
@@ -69,11 +75,11 @@ class Sample:
     variance: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Sample":
+    def of(cls, values: Sequence[float]) -> "LogStats":
         return cls.of_logs([math.log(value) for value in values])
 
     @classmethod
-    def of_logs(cls, logs: Sequence[float]) -> "Sample":
+    def of_logs(cls, logs: Sequence[float]) -> "LogStats":
         mean = math.fsum(logs) / len(logs)
         return cls(len(logs), mean, math.fsum((log - mean) ** 2 for log in logs) / max(len(logs) - 1, 1))
 
@@ -88,20 +94,36 @@ class Sample:
         return mean_interval(self)
 
 
+Sample = LogStats
+
+
 def error_level(choices: int, raced: bool = False, rounds: int = 0) -> float:
     """The level that keeps an interval at 95% when it was picked from among `choices` (Bonferroni).
 
     A race looks after every round and stops when it likes what it sees, so each look gets a share of the level, much as
-    in Pocock's design. The constants were found by simulating races of up to `MOST_ROUNDS`: see benchmarks/races.py.
+    in Pocock's design. benchmarks/races.py checks the constants on simulated races.
     """
     return _EACH_LOOK / math.pow(choices, 1.15) / max(1, rounds / 20) if raced else ALPHA / choices
 
 
-def paired_interval(differences: Sample, choices: int = 1, raced: bool = False) -> Interval:
-    """A ratio, from the differences of its logarithms round by round.
+def paired_ratio(speeds: Sequence[float], baseline: Sequence[float], choices: int = 1, raced: bool = True) -> Interval:
+    """A candidate's speed over the baseline's, taken round by round.
 
-    A race also stops once the interval is narrow. That depends on the spread and not on the mean, so it is one look. A
-    tie claims no difference, so picking it from several costs nothing: it is given to ±5% once one interval allows.
+    Args:
+        speeds: The candidate's, one for each round.
+        baseline: The baseline's in the same rounds.
+        choices: The interval holds for so many comparisons at once.
+        raced: Whether the number of rounds depended on the results. The interval then holds wherever they stopped.
+    """
+    ratios = [own / other for own, other in zip(speeds, baseline, strict=True)]
+    return paired_interval(LogStats.of(ratios), choices, raced)
+
+
+def paired_interval(differences: LogStats, choices: int = 1, raced: bool = False) -> Interval:
+    """`paired_ratio`, given the logarithms of the rounds' ratios.
+
+    Stopping for a narrow interval depends on the spread and not on the mean, so it counts as a single look. A tie
+    claims no difference, so it needs no correction for `choices`.
     """
     if raced and differences.count >= _FEWEST_FOR_SPREAD:
         if (last := mean_interval(differences, _LAST_LOOK / choices)).is_precise:
@@ -111,13 +133,13 @@ def paired_interval(differences: Sample, choices: int = 1, raced: bool = False) 
     return mean_interval(differences, error_level(choices, raced, differences.count))
 
 
-def mean_interval(sample: Sample, alpha: float = ALPHA) -> Interval:
+def mean_interval(sample: LogStats, alpha: float = ALPHA) -> Interval:
     if sample.count < 2:
         return Interval(math.exp(sample.mean))
     return _interval(sample.mean, sample.variance / sample.count, sample.count - 1, alpha)
 
 
-def ratio(a: Sample, b: Sample, comparisons: int = 1, alpha: float = ALPHA) -> Interval:
+def ratio(a: LogStats, b: LogStats, comparisons: int = 1, alpha: float = ALPHA) -> Interval:
     """a over b, with Welch's interval, widened (Bonferroni) to hold for all of `comparisons` at once."""
     if min(a.count, b.count) < 2:
         return Interval(math.exp(a.mean - b.mean))
@@ -137,7 +159,7 @@ def mean_ratio(ratios: Sequence[Interval]) -> Interval:
     return Interval(value, value / factor, value * factor)
 
 
-def repeats_to_decide(a: Sample, b: Sample) -> int | None:
+def repeats_to_decide(a: LogStats, b: LogStats) -> int | None:
     """The repeats that would give a verdict if means and spreads stayed as they are; None if too many, or unknown."""
     if min(a.count, b.count) < 2:
         return None

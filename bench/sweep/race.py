@@ -1,18 +1,18 @@
 """Repeating configurations in rounds, for a set number or until there is a verdict, and confirming that verdict."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import configurations, frozen, group
 from loaderbench.results.load import filled, folder_of_long_runs
+from loaderbench.results.rounds import FEWEST_ROUNDS, USUAL_ROUNDS, Rounds
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import Standing, entries, standings, unsettled
-from loaderbench.results.statistics import MOST_ROUNDS
-from loaderbench.settings import BUDGET_S, FEWEST_RACE_ROUNDS, RunOptions
+from loaderbench.settings import BUDGET_S, RunOptions
 from loaderbench.sweep.plan import Plan, Trial, in_rounds, long_run_of, one_round
 from loaderbench.sweep.progress import namer
 from loaderbench.sweep.records import Row
@@ -23,31 +23,29 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ROUNDS_WITHIN_ANY_BUDGET = 5  # unless one was typed
 _MOST_CONTENDERS, _NEAR = 4, 0.92
 _MIXED = "A rival's epoch has no room for a steady window, so whole epochs were timed, each with its start-up."
 
 
-class Pace:
-    """Counts a race's rounds against its budget, which starts to run now."""
+def rounds_within(options: RunOptions, usual_s: float, agree: Callable[[bool], bool] = bool) -> Rounds:
+    """The rounds that `budget_s` and `max_trials` allow. `usual_s` is the budget where none was typed."""
+    fewest = FEWEST_ROUNDS if options.budget_s else USUAL_ROUNDS
+    return Rounds(options.budget_s or usual_s, fewest, max_trials=options.max_trials, agree=agree)
 
-    def __init__(self, options: RunOptions, configurations: int, broadcast: Callable[[bool], bool] = bool) -> None:
-        self._deadline = time.monotonic() + (options.budget_s or BUDGET_S * configurations)
-        self._fewest = FEWEST_RACE_ROUNDS if options.budget_s else _ROUNDS_WITHIN_ANY_BUDGET
-        self._trials_left, self._broadcast = options.max_trials, broadcast
-        self._trial_s, self.round = 0.0, 0
 
-    def allows(self, trials: int, reserved_s: float = 0.0) -> bool:
-        is_in_time = (
-            self.round < self._fewest or time.monotonic() + trials * self._trial_s + reserved_s <= self._deadline
-        )
-        return self._broadcast(0 < trials <= self._trials_left and self.round < MOST_ROUNDS and is_in_time)
-
-    def take(self, trials: int, run: Callable[[int], object]) -> None:
-        began = time.monotonic()
-        run(self.round)
-        self._trial_s = (time.monotonic() - began) / trials
-        self._trials_left, self.round = self._trials_left - trials, self.round + 1
+def trials_in_rounds(
+    plans: Sequence[Plan],
+    repeats: int | None,
+    rounds: Rounds,
+    racing: Callable[[], Sequence[Plan]],
+    reserved_s: Callable[[], float] = lambda: 0.0,
+) -> Iterator[list[Trial]]:
+    """The trials to run next: all `repeats` at once, or else a round at a time, as `Rounds.of` hands them out."""
+    if repeats:
+        yield in_rounds("run", plans, repeats)
+        return
+    for candidates in rounds.of(lambda: racing() if rounds.done else plans, reserved_s):
+        yield one_round("run", candidates, rounds.done, raced=True)
 
 
 class Race:
@@ -71,13 +69,15 @@ class Race:
     def run(self) -> None:
         options = self._sweep.options
         self._sweep.stage(list(self._plans.values()))  # before the budget starts to run
-        pace = Pace(options, len(self._plans), self._sweep.sweeps.broadcast)
-        if options.repeats:
-            self._measure(in_rounds("run", list(self._plans.values()), options.repeats))
+        rounds = rounds_within(options, BUDGET_S * len(self._plans), self._sweep.sweeps.broadcast)
+        racing = partial(self._still_racing, rounds)
         while True:
-            # A long run may unseat the leader, and the race is then between others.
-            while not options.repeats and pace.allows(len(racing := self._still_racing(pace.round)), self._long_s()):
-                pace.take(len(racing), lambda repeat: self._measure(one_round("run", racing, repeat, raced=True)))
+            # A long run may unseat the leader, and a race then goes on between others.
+            if not (options.repeats and self.rows):
+                for trials in trials_in_rounds(
+                    list(self._plans.values()), options.repeats, rounds, racing, self._long_s
+                ):
+                    self._measure(trials)
             if options.repeats == 1 or not options.confirm_s or not (contenders := self._unconfirmed()):
                 return
             plans = self._plans_of(speeds.trials[0] for speeds in contenders)
@@ -114,12 +114,9 @@ class Race:
         for row in windows if self._sweep.sweeps.rank == 0 else ():
             self._folder.remove(row["trial_id"])
 
-    def _still_racing(self, rounds: int) -> list[Plan]:
-        if not rounds:
-            return list(self._plans.values())
-        racing = (
-            one for order in self.standings() for one in (order if rounds < FEWEST_RACE_ROUNDS else unsettled(order))
-        )
+    def _still_racing(self, rounds: Rounds) -> list[Plan]:
+        is_early = rounds.done < FEWEST_ROUNDS
+        racing = (one for order in self.standings() for one in (order if is_early else unsettled(order)))
         return self._plans_of(one.speeds.trials[0] for one in racing)
 
     def _long_s(self) -> float:

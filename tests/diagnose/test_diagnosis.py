@@ -6,6 +6,7 @@ from commands import own, rows_of
 from libraries import require_minio
 from loaderbench.diagnose.ablation import _TASKS, diagnose
 from loaderbench.diagnose.output import in_words
+from loaderbench.diagnose.remedies import Remedy, gains_of
 
 
 def ablation(**speeds):
@@ -99,3 +100,22 @@ def test_a_failed_stage_names_its_cause_and_leaves_the_loaders_row(command, tmp_
     assert done.returncode == 1
     assert "measuring read and decode ended as failed: " in done.stderr
     assert {row["status"] for row in rows_of(tmp_path / "out")} == {"ok"}
+
+
+def in_rounds(speeds):
+    return [{"status": "ok", "samples_per_s": speed, "heat": f"h{at}"} for at, speed in enumerate(speeds)]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "remedies", "helps"),
+    [
+        ((102, 102.1, 101.9, 102), 1, False),  # certain, but too small to act on
+        ((130, 131, 129, 130), 8, True),
+        ((104, 110, 114, 112), 1, True),
+        ((104, 110, 114, 112), 8, False),  # one of eight may read so by chance
+    ],
+)
+def test_a_remedy_helps_by_the_rule_of_a_race(speeds, remedies, helps):
+    job = in_rounds([100] * 4)
+    gain, *_ = gains_of([job, in_rounds(speeds), *[job] * (remedies - 1)])
+    assert Remedy("workers=4", gain, False).helps is helps

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from loaderbench.results.statistics import Sample, rank_correlation, ratio, repeats_to_decide
+from loaderbench.results.statistics import LogStats, rank_correlation, ratio, repeats_to_decide
 from simulated import around
 
 A, B = [100, 110, 95, 104, 99], [80, 90, 70]
@@ -13,14 +13,14 @@ A, B = [100, 110, 95, 104, 99], [80, 90, 70]
 def test_the_interval_is_students_on_log_speed():
     logs = np.log(A)
     low, high = np.exp(stats.t.interval(0.95, len(A) - 1, logs.mean(), stats.sem(logs)))
-    interval = Sample.of(A).interval
+    interval = LogStats.of(A).interval
     assert (interval.value, interval.low, interval.high) == pytest.approx((stats.gmean(A), low, high))
 
 
 @pytest.mark.parametrize("comparisons", [1, 10])
 def test_a_ratio_has_welchs_interval(comparisons):
     expected = stats.ttest_ind(np.log(A), np.log(B), equal_var=False).confidence_interval(1 - 0.05 / comparisons)
-    found = ratio(Sample.of(A), Sample.of(B), comparisons)
+    found = ratio(LogStats.of(A), LogStats.of(B), comparisons)
     assert (found.low, found.high) == pytest.approx(tuple(np.exp(expected)))
 
 
@@ -37,19 +37,19 @@ def test_a_ratio_has_welchs_interval(comparisons):
     ],
 )
 def test_verdicts(a, b, verdict):
-    assert ratio(Sample.of(a), Sample.of(b)).verdict == verdict
+    assert ratio(LogStats.of(a), LogStats.of(b)).verdict == verdict
 
 
 def test_one_repeat_has_no_interval():
-    sample = Sample.of([50])
+    sample = LogStats.of([50])
     assert (sample.interval.low, sample.spread, repeats_to_decide(sample, sample)) == (None, None, None)
 
 
 def test_the_repeats_named_are_the_fewest_that_decide():
     def verdict(count):
-        return ratio(Sample(count, math.log(1.08), 0.01), Sample(count, 0, 0.01)).verdict
+        return ratio(LogStats(count, math.log(1.08), 0.01), LogStats(count, 0, 0.01)).verdict
 
-    needed = repeats_to_decide(Sample(5, math.log(1.08), 0.01), Sample(5, 0, 0.01))
+    needed = repeats_to_decide(LogStats(5, math.log(1.08), 0.01), LogStats(5, 0, 0.01))
     assert (verdict(needed - 1), verdict(needed)) == ("inconclusive", "faster")
 
 

@@ -3,8 +3,8 @@
 import math
 
 from loaderbench.results.grouping import Configuration
+from loaderbench.results.rounds import FEWEST_ROUNDS
 from loaderbench.results.standings import entries, standings, unsettled
-from loaderbench.settings import FEWEST_RACE_ROUNDS
 
 
 def race(speeds, rng, noise, most_rounds):
@@ -19,7 +19,7 @@ def race(speeds, rng, noise, most_rounds):
         for key in racing:
             speed = key[2] * pace * rng.lognormvariate(0, noise / math.sqrt(2))
             rows[key].append({"status": "ok", "samples_per_s": speed, "heat": heat, "raced": True})
-        if heat >= FEWEST_RACE_ROUNDS:
+        if heat >= FEWEST_ROUNDS:
             order = standings([Configuration(_keys(*key), list(own)) for key, own in rows.items()])
             racing = [tuple(one.configuration.keys.values())[:3] for one in unsettled(order)]
         if not racing:

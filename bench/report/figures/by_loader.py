@@ -20,7 +20,7 @@ from loaderbench.report.safety import safeties
 from loaderbench.results.grouping import BY_PROTOCOL, Configuration, Pair, group
 from loaderbench.results.load import Results, Row
 from loaderbench.results.naming import Names
-from loaderbench.results.statistics import Interval, Sample, rank_correlation
+from loaderbench.results.statistics import Interval, LogStats, rank_correlation
 
 _PARTS = {"start-up": "init_s", "first batch": "first_batch_s", "waiting": "total_wait_s", "step": "total_step_s"}
 _BINS = 240
@@ -38,7 +38,7 @@ def ranked_speeds(ranking: Ranking) -> Chart:
 
     series = _series(ranking, marks)
     note = "Lines are 95% intervals where there are repeats, and may run off the axis. Ratios are against the first"
-    is_paired = bool(ranking.entries[0].speeds.by_heat)
+    is_paired = bool(ranking.entries[0].speeds.by_round)
     note += ", round by round, so a verdict can hold though lines overlap." if is_paired else "."
     return _chart(
         "Ranking by speed",
@@ -182,7 +182,9 @@ def cutoff_against_epochs(pairs: Sequence[Pair], names: Names) -> Chart:
 def _speed_against(ranking: Ranking, cost: Callable[[Row], float], title: str, x_label: str) -> Chart | None:
     def marks(configuration: Configuration) -> dict[Interval, Mark]:
         costs = [value for value in map(cost, configuration.ok) if value > 0]
-        return {Sample.of(costs).interval: Mark(configuration.speed.interval)} if costs and configuration.speed else {}
+        return (
+            {LogStats.of(costs).interval: Mark(configuration.speed.interval)} if costs and configuration.speed else {}
+        )
 
     series = _series(ranking, marks)
     speed = speed_label(ranking.entries[0].configuration.keys)
