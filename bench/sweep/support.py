@@ -89,8 +89,6 @@ def _require_optimisations_of_host(config: Config) -> None:
     for key in ("device_prefetch", "model.cudnn_benchmark"):
         if config.keys().get(key) and not config.gpus:
             raise Unsupported(f"{key}=true would do nothing without a GPU.")
-    if config.model.knobs.get("overlap") and config.barrier.name != "bsp":
-        raise Unsupported("model.overlap=true lets a rank run ahead of its own step, so it needs barrier=bsp.")
     if config.allocator and not environment.can_retain():
         raise Unsupported("allocator=retain sets glibc's thresholds, and this system has another C library.")
 
