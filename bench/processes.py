@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -32,6 +33,12 @@ def start_daemon(command: Sequence[str], **options: Any) -> subprocess.Popen[byt
     """
     guarded = ["/bin/sh", "-c", _UNTIL_INPUT_CLOSES, "sh", *command]
     return subprocess.Popen(guarded, stdin=subprocess.PIPE, start_new_session=True, **options)
+
+
+def free_port() -> int:
+    """On loopback, for a child to listen on."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def die_with_parent(parent: int) -> None:

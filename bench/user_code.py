@@ -23,14 +23,14 @@ def file_hash(file: Path) -> str:
 
 
 def imported() -> list[Path]:
-    """Those that this process has imported, however it found them."""
+    """The user's own files that this process has imported, however it found them."""
     modules = (module for name, module in list(sys.modules.items()) if not _is_never_own(name))
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     return [Path(file) for file in files if isinstance(file, str) and _INSTALLED.isdisjoint(file.split("/"))]
 
 
 def reachable(start: Path, module: str | None) -> list[Path]:
-    """`start`, and those that its import statements lead to, inside functions too: workers may run these alone.
+    """`start`, and the user's files that its import statements lead to, also those that only a worker runs.
 
     If `start` was named as a `module`, its package is the user's own even where it is installed.
     """

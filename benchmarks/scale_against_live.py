@@ -63,6 +63,7 @@ def main() -> int:
         options = ["--ranks", ranks, "--step-ms", step_ms, "--sample", SAMPLE, "--barriers", arguments.barriers]
         loaderbench("scale", alone, *options, "--stragglers", stragglers, "--slowdown", 3)
         model = ["model=emulated", f"model.step_ms={step_ms}", f"model.stragglers={stragglers}", "model.slowdown=3"]
+        model.append("model.overlap=false")  # as in the replay, a batch is asked for once the step is done
         cluster = [f"ranks={ranks}", f"barrier={arguments.barriers}"]
         cluster += [f"barrier.sample={SAMPLE}"] * bool({"pbsp", "pssp"} & {*arguments.barriers.split(",")})
         loaderbench(*run, *model, *cluster, f"protocol.seconds={arguments.seconds}", f"out={live}")

@@ -30,7 +30,7 @@ seed: 0
 repeats: 5  # or auto: a race, which ends when it has a verdict
 budget_s: null  # for a race and its long runs; by default 27 s for each configuration
 protocol.confirm_s: 20.0  # the longest that a contender's long run takes; 0 for none
-slices: true  # let rival trials take turns in short slices, where that adds no bias
+slices: true  # let the trials of a round take turns in short slices, where that adds no bias
 timeout_s: 300.0  # without progress
 max_trials: 10000
 out: null  # a new dated folder under results/

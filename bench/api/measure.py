@@ -29,14 +29,22 @@ def measure(
     audit: bool = True,
     units: Callable[[Any], Any] | None = None,
 ) -> Measurement:
-    """Time a loader, calling `step` on its batches, and return a `Measurement`.
+    """Time a loader in this process. If CUDA is in use, steps are timed on the current device.
 
-    `steady` times about `seconds` after a warm-up (of `warmup_s`, or a sixth as long), in which some batches may get no
-    step. `epochs` times that many whole epochs, and `cutoff` the first `batches`. `count(batch)` gives the number of
-    samples where the batch and its loader leave it in doubt. If batches are dicts with an `id` entry and the ids repeat
-    within an epoch or go missing from one, `UsageError` is raised, unless `audit` is off. If CUDA is in use, steps are
-    timed on the current device. `units(batch)` gives its tokens or other units without padding, or a pair of that and
-    the number with padding.
+    Args:
+        iterable: The loader. It may be iterated several times.
+        step: Is called with each batch, except for some during warm-up.
+        protocol: "steady" times a window after warm-up, "epochs" whole epochs, and "cutoff" the first batches.
+        seconds: About how long a steady window lasts.
+        warmup_s: The warm-up before it. By default a sixth as long.
+        epochs: How many epochs "epochs" times.
+        batches: How many batches "cutoff" takes.
+        count: Gives a batch's number of samples, where its shape is ambiguous.
+        audit: Whether to check the `id` entry of batches that are dicts.
+        units: Gives a batch's tokens or other units without padding, or a pair of that and the number with padding.
+
+    Raises:
+        UsageError: If the samples cannot be counted, or ids repeat within an epoch or go missing from one.
     """
     if protocol not in PROTOCOLS:
         raise unknown("protocol", protocol, PROTOCOLS)

@@ -1,4 +1,4 @@
-"""The arguments that the commands which take keys share."""
+"""The commands that take KEY=VALUE: their arguments and their help."""
 
 import argparse
 import shlex
@@ -12,6 +12,21 @@ if TYPE_CHECKING:
     from loaderbench.config.groups import Groups
 
 NES = "hydra/sweeper=nes"
+DESCRIPTIONS = {
+    "run": "Measure one configuration or a sweep, and write the CSVs and the report.",
+    "verify": "Audit loaders over whole epochs: ids and content against the source, their randomness, and resuming.",
+    "prepare": "Build and upload the data that these configurations read, and measure nothing.",
+    "tune": """\
+Search for the fastest loader and settings, and write them to best.yaml.
+
+Workers, each loader's own knobs and the optimisations that keep the pixels (decoder, normalize, allocator,
+device_prefetch) are searched, except those that you give one value. A key with several values is searched among
+those: loader=pytorch,webdataset batch_size=64,128. tune.pipeline=true also tries reduced_decode and dataset.short_side.
+The budget: tune.trials=48, tune.minutes=M, tune.memory_mb=MB.
+Nothing wins that shuffles clearly worse than the baseline, unless tune.shuffle_quality=Q sets a lower bar.
+The gain is against the first loader's defaults, or against your present settings if you give them:
+tune.baseline.workers=4 tune.baseline.loader.persistent_workers=false""",
+}
 _KEYS = """\
 keys, with the default first (`loader=NAME --help` lists its knobs, and docs/configuration.md the rest):
   loader      pytorch, and the others of `loaderbench loaders`; custom with loader.factory=file.py:make

@@ -66,7 +66,7 @@ def _run(name: str, *arguments: str) -> int:
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        status: int = importlib.import_module(f"loaderbench.cli.{name}").main(list(arguments))
+        return run_command(name, list(arguments))
     except (UsageError, Unavailable) as error:
         from loaderbench.storage.secrets import scrub
 
@@ -76,7 +76,21 @@ def _run(name: str, *arguments: str) -> int:
     except KeyboardInterrupt as error:
         log.debug("", exc_info=error)
         return 130
-    return status
+
+
+def run_command(name: str, arguments: list[str]) -> int:
+    if name not in ("run", "verify", "prepare", "tune"):
+        return int(importlib.import_module(f"loaderbench.cli.{name}").main(arguments))
+    from loaderbench.cli import keys
+
+    parsed = keys.read_arguments(name, keys.DESCRIPTIONS[name], arguments)
+    if name == "tune" or (name == "run" and keys.NES in parsed.hydra_overrides):
+        from loaderbench.cli.tuning import tune
+
+        return tune(parsed)
+    from loaderbench.cli.sweeping import sweep
+
+    return sweep(name, parsed)
 
 
 class _Output:

@@ -1,4 +1,7 @@
-"""YAML files as Hydra finds them, and their keys under the names that the command line uses."""
+"""YAML files as Hydra finds and lists them, and their keys under the names that the command line uses.
+
+Only this module imports Hydra's private ones. Its public `compose` merges every job anew, which takes 0.4 s each.
+"""
 
 import io
 import re
@@ -7,8 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.defaults_list import DefaultsList, create_defaults_list
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
@@ -20,11 +27,25 @@ from loaderbench.errors import UsageError
 from loaderbench.loaders.registry import adapter_names
 from loaderbench.storage.secrets import SECRET_NAME, SIGNED_URL, USER_INFO
 
+__all__ = [
+    "COMMON",
+    "GROUPS",
+    "Callbacks",
+    "ConfigLoaderImpl",
+    "DefaultsList",
+    "Repository",
+    "YamlFolder",
+    "create_config_search_path",
+    "create_defaults_list",
+    "keys_of",
+    "one_line",
+]
+
 GROUPS = ("loader", "dataset", "model", "transform", "protocol", "storage", "network", "barrier")
 COMMON = re.compile(r"^(common|hydra\.sweeper\.params)(\.|$)")  # keys for every grid of a preset
 
 
-class Folder(FileConfigSource):
+class YamlFolder(FileConfigSource):
     """Also reads a byte-order mark, and `loader: NAME` among the keys, as best.yaml has it."""
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -54,7 +75,7 @@ class Repository(CachingConfigRepository):
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(ConfigRepository(search_path))
         sources = self.get_sources()
-        sources[:] = [Folder(one.provider, one.path) if one.scheme() == "file" else one for one in sources]
+        sources[:] = [YamlFolder(one.provider, one.path) if one.scheme() == "file" else one for one in sources]
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         found = super().load_config(config_path)

@@ -12,8 +12,6 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.defaults_list import DefaultsList, create_defaults_list
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.default_element import ConfigDefault, GroupDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -21,7 +19,17 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderbench.config.files import COMMON, GROUPS, Folder, Repository, keys_of, one_line
+from loaderbench.config.files import (
+    COMMON,
+    GROUPS,
+    DefaultsList,
+    Repository,
+    YamlFolder,
+    create_config_search_path,
+    create_defaults_list,
+    keys_of,
+    one_line,
+)
 from loaderbench.config.overrides import Resolver, references
 from loaderbench.datasets import catalog
 from loaderbench.errors import UsageError, unknown
@@ -30,7 +38,7 @@ from loaderbench.loaders.registry import adapter_names, find_adapter
 __all__ = ["CONF", "GROUPS", "REQUIRED", "Composition", "Groups"]
 
 REQUIRED = "???"
-CONF = Folder("main", str(files("loaderbench.conf")))
+CONF = YamlFolder("main", str(files("loaderbench.conf")))
 _ONLY_KNOBS = {"network": "custom", "storage": "s3"}  # an option of these needs no code, only this one's knobs
 _parsed = cache(OverridesParser.create().parse_override)
 

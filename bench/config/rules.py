@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from loaderbench.config.schema import NULL_MEANS
 from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import ANY_DATA_MODELS, find_modality
 from loaderbench.errors import UsageError
@@ -17,11 +18,6 @@ from loaderbench.storage.settings import where_trials_read
 from loaderbench.storage.stores import check_storage
 
 log = logging.getLogger(__name__)
-
-# What null stands for.
-_STOCK = {"normalize": "host", "reduced_decode": False, "device_prefetch": False, "allocator": "default"}
-_STOCK |= dict.fromkeys(("model.overlap", "model.channels_last", "model.cudnn_benchmark"), False)
-_STOCK |= dict.fromkeys(("storage.anonymous", "storage.requester_pays"), False)
 
 
 def normalised(keys: dict[str, Any], has_gpus: bool | None = None) -> Config:
@@ -49,7 +45,7 @@ def normalised(keys: dict[str, Any], has_gpus: bool | None = None) -> Config:
         keys["network"] = Choice("direct")
     keys["bucketing"] = (keys["bucketing"] and not keys["dataset"].knobs.get("packing")) or None
     config = Config(**keys)
-    return config.with_keys({key: None for key, value in config.keys().items() if (key, value) in _STOCK.items()})
+    return config.with_keys({key: None for key, value in config.keys().items() if (key, value) in NULL_MEANS.items()})
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, ValidationError
 
-from loaderbench import user_code as factory
+from loaderbench import user_code
 from loaderbench.errors import UsageError, unknown
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
@@ -67,7 +67,7 @@ def exists(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
-    """What a key's type leaves open."""
+    """A key's range, its words, or how its text is read."""
 
     least: float = 0
     most: float = math.inf
@@ -89,13 +89,13 @@ def _data_path(path: Any) -> str:
 
 
 def _labels(name: Any) -> str:
-    """A file here, or else one in dataset.path, a word, or a column."""
+    """A file is made absolute. Anything else may be a file in dataset.path, a keyword or a column, and stays."""
     return _absolute(name) if exists(str(name)) and Path(_absolute(name)).is_file() else str(name)
 
 
 def _function(reference: Any) -> str:
-    found = factory.absolute(str(reference))
-    factory.source_files(found)
+    found = user_code.absolute(str(reference))
+    user_code.source_files(found)
     return found
 
 
@@ -117,54 +117,54 @@ def _tokenizer(name: Any) -> str:
 
 
 Positive = Annotated[int, Rule(least=1)]
-Text = Annotated[str, Rule(read=str)]
-Place = Annotated[str, Rule(read=_absolute)]
-Function = Annotated[str, Rule(read=_function)]
+Verbatim = Annotated[str, Rule(read=str)]
+AbsolutePath = Annotated[str, Rule(read=_absolute)]
+Factory = Annotated[str, Rule(read=_function)]
 Hertz = Annotated[int, Rule(least=1000, most=384_000)]
 Delay = Annotated[int | float, Rule(most=10_000)]  # clients give up on a link that is slower
 
 
 @dataclass
-class Address:
-    url: Text
-    endpoint: Text
-    profile: Text
-    region: Text
+class AddressKeys:
+    url: Verbatim
+    endpoint: Verbatim
+    profile: Verbatim
+    region: Verbatim
 
 
 @dataclass
-class Library(Address):
+class LoaderKeys(AddressKeys):
     """An adapter's other knobs have the types of their defaults."""
 
     prefetch: Positive
     shard_size: Positive
-    python: Text
-    adapter: Function
-    path: Place
-    out: Place
-    data_dir: Place
-    split: Text
+    python: Verbatim
+    adapter: Factory
+    path: AbsolutePath
+    out: AbsolutePath
+    data_dir: AbsolutePath
+    split: Verbatim
 
 
 @dataclass
-class CustomLoader:
+class CustomLoaderKeys:
     """Its other knobs are the user's, and stay as typed."""
 
-    factory: Function
-    count: Function
-    units: Function
-    unit: Text
+    factory: Factory
+    count: Factory
+    units: Factory
+    unit: Verbatim
     audit: bool
     code: Annotated[str, Rule(read=_paths)]
 
 
 @dataclass
-class Dataset:
+class DatasetKeys:
     path: Annotated[str, Rule(read=_data_path)]
     in_place: bool
     labels: Annotated[str, Rule(read=_labels)]
-    label_column: Text
-    split: Text
+    label_column: Verbatim
+    split: Verbatim
     samples: Positive
     image_size: Annotated[int, Rule(least=1, most=8192)]
     short_side: Annotated[int, Rule(least=1, most=8192)]
@@ -181,7 +181,7 @@ class Dataset:
     sample_rate: Hertz
     source_rate: Hertz
     channels: Annotated[int, Rule(least=1, most=2)]
-    format: Text
+    format: Verbatim
     max_seconds: Positive
     frames: Annotated[int, Rule(least=1, most=10_000)]
     stride: Positive
@@ -191,8 +191,8 @@ class Dataset:
 
 
 @dataclass
-class Model:
-    factory: Function
+class ModelKeys:
+    factory: Factory
     autocast: bool
     ema: bool
     channels_last: bool
@@ -204,13 +204,13 @@ class Model:
 
 
 @dataclass
-class Transform:
-    factory: Function
+class TransformKeys:
+    factory: Factory
     mel_bins: Annotated[int, Rule(least=1, most=512)]
 
 
 @dataclass
-class Protocol:
+class ProtocolKeys:
     seconds: Annotated[float, Rule(least=0.01)]
     warmup_s: float
     confirm_s: float
@@ -219,14 +219,14 @@ class Protocol:
 
 
 @dataclass
-class Storage(Address):
+class StorageKeys(AddressKeys):
     count: bool
     anonymous: bool
     requester_pays: bool
 
 
 @dataclass
-class Network:
+class NetworkKeys:
     rtt_ms: Delay
     jitter_ms: Delay
     min_ms: Delay
@@ -234,21 +234,21 @@ class Network:
 
 
 @dataclass
-class Barrier:
+class BarrierKeys:
     staleness: int
     sample: int
 
 
 @dataclass
-class Keys:
-    loader: Library
-    dataset: Dataset
-    model: Model
-    transform: Transform
-    protocol: Protocol
-    storage: Storage
-    network: Network
-    barrier: Barrier
+class AllKeys:
+    loader: LoaderKeys
+    dataset: DatasetKeys
+    model: ModelKeys
+    transform: TransformKeys
+    protocol: ProtocolKeys
+    storage: StorageKeys
+    network: NetworkKeys
+    barrier: BarrierKeys
     workers: int
     batch_size: Positive
     gpus: int
@@ -271,8 +271,8 @@ class Keys:
     slices: bool
     timeout_s: Annotated[float, Rule(least=0.1)]
     max_trials: Positive
-    out: Place
-    data_dir: Place
+    out: AbsolutePath
+    data_dir: AbsolutePath
 
 
 def _rules(schema: Any, prefix: str = "") -> Iterator[tuple[str, tuple[Any, Rule]]]:
@@ -283,16 +283,28 @@ def _rules(schema: Any, prefix: str = "") -> Iterator[tuple[str, tuple[Any, Rule
             yield prefix + name, get_args(hint) if get_origin(hint) is Annotated else (hint, Rule())
 
 
-RULES, _CUSTOM = dict(_rules(Keys)), dict(_rules(CustomLoader, "loader."))
+RULES, _CUSTOM = dict(_rules(AllKeys)), dict(_rules(CustomLoaderKeys, "loader."))
 TEXT_KEYS = {key for key, (_, rule) in (RULES | _CUSTOM).items() if rule.read}
 CHOICES = {key: rule.words for key, (kind, rule) in RULES.items() if kind is str and rule.words}
+# These values are stored as null. An id leaves null keys out, so results from before a key was added keep theirs.
+NULL_MEANS = {
+    "normalize": "host",
+    "reduced_decode": False,
+    "device_prefetch": False,
+    "allocator": "default",
+    "model.overlap": False,
+    "model.channels_last": False,
+    "model.cudnn_benchmark": False,
+    "storage.anonymous": False,
+    "storage.requester_pays": False,
+}
 _NODES = {bool: BooleanNode(), int: IntegerNode(), float: FloatNode(), str: StringNode()}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a word"}
 
 
 def checked(key: str, value: Any, default: Any, is_custom: bool = False) -> Any:
     """The value in its key's type. `is_custom` is for the knobs of `loader=custom`."""
-    if value is None and default is None:
+    if value is None and (default is None or key in NULL_MEANS):
         return None
     kind, rule = (_CUSTOM if is_custom else RULES).get(key, (type(default), None))
     rule = rule or Rule(least=min(0, default) if kind in (int, float) else 0)

@@ -72,7 +72,8 @@ class Consumer:
             )
 
 
-def emulated(step_ms: float, overlap: bool = False) -> Consumer:
+def emulated(step_ms: float, overlap: bool) -> Consumer:
+    """An accelerator that needs a set time for each step, and none of the host's CPU."""
     if overlap:
         device = EmulatedDevice(step_ms / 1000)
         return Consumer(device.step, device=device)
@@ -111,7 +112,9 @@ class _Event:
         return 1000 * (later.at - self.at)
 
 
-class Training(Consumer):
+class TrainingStep(Consumer):
+    """Forward, backward and the optimiser."""
+
     def __init__(self, network: nn.Module, average: AveragedModel | None, spec: ModelSpec, autocast: bool) -> None:
         super().__init__(self._step)
         self.network, self.average, self.objective, self.autocast = network.train(), average, spec.objective, autocast
@@ -134,7 +137,9 @@ class Training(Consumer):
             self.average.update_parameters(self.network)
 
 
-class Validation(Consumer):
+class ValidationStep(Consumer):
+    """Inference on every rank, with results that do not depend on how the samples were sharded."""
+
     def __init__(self, network: nn.Module, spec: ModelSpec, autocast: bool) -> None:
         super().__init__(self._step)
         self.network, self.objective, self.autocast = network.eval(), spec.objective, autocast
@@ -183,12 +188,12 @@ def build_consumer(model: Choice, spec: ModelSpec, cores: int) -> Consumer:
     made = make(spec)
     if not callable(made):
         raise UsageError(f"model.factory must return a torch module or a step function, not {type(made).__name__}.")
-    consumer = _around(made.to(spec.device), model, spec) if isinstance(made, nn.Module) else Consumer(made)
+    consumer = _stepping(made.to(spec.device), model, spec) if isinstance(made, nn.Module) else Consumer(made)
     consumer.metrics["model_threads"] = torch.get_num_threads()
     return consumer
 
 
-def _around(network: nn.Module, model: Choice, spec: ModelSpec) -> Consumer:
+def _stepping(network: nn.Module, model: Choice, spec: ModelSpec) -> Consumer:
     if model.knobs.get("channels_last"):
         if any(weights.ndim == 5 for weights in network.parameters()):
             raise Unsupported("model.channels_last=true is for 2D convolutions, and this network has 3D ones.")
@@ -196,5 +201,5 @@ def _around(network: nn.Module, model: Choice, spec: ModelSpec) -> Consumer:
     autocast = model.knobs["autocast"] and spec.device != "cpu"
     average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn()) if model.knobs["ema"] else None
     if spec.phase == "eval":
-        return Validation(network if average is None else average, spec, autocast)
-    return Training(network, average, spec, autocast)
+        return ValidationStep(network if average is None else average, spec, autocast)
+    return TrainingStep(network, average, spec, autocast)

@@ -31,7 +31,7 @@ class Host:
             server.close()
 
     def server(self, installation: Installation, is_second: bool = False) -> ForkServer:
-        """One per interpreter, or a second that has nothing in common with it. It is started again if it has died."""
+        """The interpreter's server, started if need be. The second one has another hash seed, for the resume audit."""
         key = installation.python, is_second
         if key not in self._servers or not self._servers[key].is_alive:
             self._servers[key] = ForkServer(installation)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
@@ -16,7 +14,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderbench.config.files import one_line
+from loaderbench.config.files import Callbacks, ConfigLoaderImpl, one_line
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
 from loaderbench.ranks.communicator import Communicator

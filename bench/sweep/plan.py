@@ -17,6 +17,7 @@ from loaderbench.datasets.cache import digest
 from loaderbench.datasets.modality import Footprint, find_modality
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unavailable, Unsupported, UsageError
+from loaderbench.formatting import byte_size
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.results.columns import CodedWarning
@@ -27,8 +28,7 @@ from loaderbench.sweep import support
 from loaderbench.sweep.support import adapter_of, dataset_forecast
 from loaderbench.timing.protocols import Method, guessed_queue, too_few_batches
 from loaderbench.timing.window import Queue
-from loaderbench.trial import job
-from loaderbench.trial.job import Outcome, Samples
+from loaderbench.trial.job import Outcome, Samples, of_error
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,11 @@ class _Plan:
     samples: Samples | None  # None for a user's own loader
     method: Method
     _: KW_ONLY
-    follows_rivals: bool = False  # it times whole epochs only because a rival has no room for a window
+    follows_rivals: bool = False  # it times whole epochs only because another candidate has no room for a window
 
     @property
     def workload(self) -> str:
-        """Equal for the plans that will be compared: in a ranking, or on the ladder of the optimisations' gains."""
+        """Equal for the plans that will be compared: in a ranking, or to show what an optimisation gains."""
         return digest(without(workload_of(self.config.keys()), PIXEL_OPTIMISATIONS))
 
     @property
@@ -52,7 +52,7 @@ class _Plan:
 
     @property
     def lacks_room(self) -> bool:
-        """For the steady window that it asks for."""
+        """Whether an epoch is too short for the steady window that it asks for."""
         return self.method.wants_window and self.method.length < self.method.queue.epoch_batches
 
     def as_rivals_are_timed(self, warning: CodedWarning) -> Self:
@@ -121,7 +121,7 @@ def plan_all(configs: Sequence[Config], data_dir: Path, sources: Sources | None 
             support.require_optimisations(config, manifest)
             plans.append(RunnablePlan(config, samples, _method(config, samples), support.installation(config)))
         except (Unsupported, Unavailable) as error:
-            plans.append(RefusedPlan(config, samples, _method(config, samples), job.of_error(error)))
+            plans.append(RefusedPlan(config, samples, _method(config, samples), of_error(error)))
     return plans
 
 
@@ -143,7 +143,7 @@ def one_round(command: str, plans: Sequence[Plan], repeat: int, raced: bool = Fa
 
 
 def in_one_heat(trials: Sequence[Trial]) -> list[Trial]:
-    """The name is new each time: a round that is resumed later is no longer side by side with its first part."""
+    """Trials are paired within a round. Its id is new each time, so a resumed round is not paired with its start."""
     heat = f"h{uuid.uuid4().hex[:8]}"  # the letter keeps a spreadsheet from reading a number
     return [replace(trial, heat=heat) for trial in trials]
 
@@ -205,7 +205,7 @@ def _method(config: Config, samples: Samples | None) -> Method:
         queue=_queue(config),
         length=math.ceil(samples.per_epoch / (config.batch_size * config.ranks)) if samples else math.inf,
         once=config.cache == "cold" or config.storage.name != "local",
-        whole=config.phase == "eval",  # its ranks do not keep in step, and a pass is what one waits for
+        whole=config.phase == "eval",  # its ranks do not keep in step, and a job waits for the whole pass
     )
 
 
@@ -225,7 +225,7 @@ def _reads(plan: Plan) -> object:
 
 
 def require_memory(configs: Iterable[Config]) -> None:
-    """Refuse what shows before any data is prepared."""
+    """Refuse batches that cannot fit in memory, where that is known before any data is prepared."""
     memory = usable_memory()
     for config in configs:
         if config.filter == "none" and (data := dataset_forecast(config)):
@@ -255,7 +255,7 @@ def _excess(config: Config, samples: int, each: Footprint | None, memory: int) -
     if held * batch_bytes <= memory:
         return None
     return (
-        f"A batch of {batch_size:,} {each.samples} takes {batch_bytes / 1e9:,.1f} GB, and "
-        f"{config.loader.name} would hold {held} at once, but this job is limited to {memory / 1e9:,.1f} GB of memory: "
+        f"A batch of {batch_size:,} {each.samples} takes {byte_size(batch_bytes)}, and "
+        f"{config.loader.name} would hold {held} at once, but this job is limited to {byte_size(memory)} of memory: "
         f"lower batch_size{', workers' if config.workers > 1 else ''} or {each.key}."
     )

@@ -21,7 +21,10 @@ from loaderbench.sweep.plan import RunnablePlan, Trial
 from loaderbench.trial.job import Outcome
 from loaderbench.user_code import file_hash
 
+log = logging.getLogger(__name__)
+
 RESULTS = Path("results")
+SUPERSEDED = "superseded"
 Row = dict[str, Any]
 
 
@@ -96,11 +99,6 @@ def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime
     return row
 
 
-log = logging.getLogger(__name__)
-
-SUPERSEDED = "superseded"
-
-
 class ResumeState:
     """What a result folder held when a sweep began."""
 
@@ -131,7 +129,7 @@ def set_aside_superseded(folder: ResultFolder, trials: Sequence[Trial]) -> None:
     hash_now = cache(file_hash)
 
     def is_superseded(row: Mapping[str, Any], code: Mapping[str, str] | None) -> bool:
-        if code is None:  # an earlier release listed no files
+        if code is None:  # a stored record may list no files; its id covers the code too
             return bool(ids.get((row["command"], row["config_id"], row["repeat"]), row["trial_id"]) != row["trial_id"])
         # A file that has gone was a temporary one, or else the file that imported it has changed too.
         return any(Path(file).is_file() and hash_now(Path(file)) != then for file, then in code.items())
@@ -139,7 +137,7 @@ def set_aside_superseded(folder: ResultFolder, trials: Sequence[Trial]) -> None:
     edits = folder.path / SUPERSEDED
     place = edits / str(max((int(old.name) for old in edits.glob("*") if old.name.isdecimal()), default=0) + 1)
     moved = 0
-    for source in (folder, folder_of_long_runs(folder)):  # an old long run would correct the new speeds
+    for source in (folder, folder_of_long_runs(folder)):  # a stale long run would overrule the new trials
         records = (record for record in source.records() if record["row"]["config_id"] in configs)
         stale = [record["row"] for record in records if is_superseded(record["row"], record.get("code"))]
         for row in (row for row in stale if row["status"] == "ok"):  # the others are replaced anyway

@@ -6,19 +6,16 @@ import pickle
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from loaderbench import user_code
 from loaderbench.audit.resume import Leg, LegFailed, ResumeAudit, Seen
 from loaderbench.cores import usable_cores
-from loaderbench.datasets.cache import build_intact, digest, require_space
 from loaderbench.datasets.in_place import CHECKED
 from loaderbench.datasets.location import Origin
 from loaderbench.errors import Unavailable, Unsupported
-from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.processes import can_list_quickly
 from loaderbench.ranks.communicator import Communicator
@@ -27,95 +24,15 @@ from loaderbench.results.grouping import group
 from loaderbench.results.machine import gpu_names
 from loaderbench.settings import RunOptions
 from loaderbench.storage.stores import Link, StorageError, Stores
+from loaderbench.sweep.formats import ConversionFailed, Formats
 from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, RefusedPlan, RunnablePlan, Trial, lack_of_memory
 from loaderbench.sweep.support import adapter_of
-from loaderbench.trial import job
 from loaderbench.trial.environment import contained
-from loaderbench.trial.job import ConversionJob, Data, Outcome, Ranks, Request, Samples, TrialJob
+from loaderbench.trial.job import Data, Outcome, Ranks, Request, Samples, TrialJob, of_error
 from loaderbench.trial.server import ForkServer
 
 log = logging.getLogger(__name__)
-
-
-class ConversionFailed(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        super().__init__(outcome.message)
-        self.outcome = outcome
-
-
-@dataclass(frozen=True)
-class Copy:
-    folder: Path
-    files: tuple[str, ...]
-    nbytes: int
-
-
-class Formats:
-    def __init__(self, host: Host, options: RunOptions) -> None:
-        self.host, self.options = host, options
-        self._failures: dict[Path, ConversionFailed] = {}
-
-    def copy_for(self, plan: RunnablePlan, samples: Samples) -> Copy:
-        """Call it before each trial: a copy that has lost files since the last is written again."""
-        adapter, knobs = adapter_of(plan.config), plan.config.loader.knobs
-        if origin := samples.origin:
-            return Copy(samples.folder, tuple(origin.shards), origin.nbytes)
-        if adapter.format == PLAIN_FILES:
-            return Copy(samples.folder, (), samples.nbytes)
-        own_code = knobs.get("adapter") and user_code.source_hash(knobs["adapter"])  # it may write something else
-        layout = [knobs[name] for name in adapter.format_knobs]
-        key = digest(samples.fingerprint, plan.installation.version, layout, own_code)
-        name = (plan.config.decoder == "native" and adapter.native_format) or adapter.format
-        folder = self.options.data_dir / "formats" / f"{name}-{key}"
-        if folder in self._failures:
-            raise self._failures[folder]
-        try:
-            made_from = {"fingerprint": samples.fingerprint}
-            sizes = dict(build_intact(folder, lambda partial: self._convert(plan, samples, partial), made_from))
-        except ConversionFailed as failure:
-            self._failures[folder] = failure
-            raise
-        return Copy(folder, tuple(sorted(sizes)), sum(sizes.values()))
-
-    def _convert(self, plan: RunnablePlan, samples: Samples, folder: Path) -> None:
-        what = f"{plan.config.dataset.name} in {plan.config.loader.name}'s format"
-        require_space(folder, samples.nbytes, f"Writing {what}", "lower dataset.samples")
-        log.info("Writing %s", what)
-        request = Request(
-            task="loaderbench.trial.convert:run",
-            job=pickle.dumps(ConversionJob(plan.config, samples.folder, folder)),
-            ranks=Ranks(),
-            environment=contained(adapter_of(plan.config).package, None),
-            timeout_s=max(self.options.timeout_s, 60),
-            watched=folder,
-        )
-        with self.host.exclusively():
-            outcome = self.host.server(plan.installation).run(request)
-        if outcome.status != "ok":
-            outcome.message = f"While writing {what}: {outcome.message}"
-            raise ConversionFailed(outcome)
-
-
-def add_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:
-    if origin is None:
-        return
-    remedy = "dataset.skip_bad=true checks all, and leaves out those that cannot be read"
-    unchecked = f"{origin.unchecked:,} of the {origin.samples:,} images were not checked beforehand"
-    if outcome.status == "failed" and outcome.cause is None:
-        if origin.unconverted:
-            outcome.message += (
-                " (Not every decoder reads the images that are not upright 8-bit JPEG or PNG, of which there are "
-                f"{origin.unconverted:,} or more: leave out dataset.in_place to have them converted.)"
-            )
-        if origin.unchecked:
-            outcome.message += f" (In place, {unchecked}: {remedy}.)"
-    elif outcome.status == "ok" and command != "verify" and origin.unchecked:
-        outcome.warnings.append(CodedWarning("in_place_unchecked", f"In place, {unchecked}: {remedy}."))
-    elif outcome.status == "ok" and command == "verify" and origin.shards and origin.samples > CHECKED:
-        text = f"In place, all ids were audited, but the pixels and labels of at most {CHECKED} images"
-        outcome.warnings.append(CodedWarning("in_place_audit", f"{text}: leave out dataset.in_place to audit all."))
-
 
 _FETCHED_SHARE = 0.9  # prefetching blurs the window's ends a little
 _SUMMED_OVER_HOSTS: Final = ("transferred_mb", "server_cpu_s", "proxy_cpu_s")
@@ -141,7 +58,7 @@ class Runner:
         self.formats = Formats(host, options)
 
     def stage(self, plan: Plan) -> Staged | Outcome | None:
-        """An outcome says why it cannot be done; None, that there is no data of ours."""
+        """Convert and upload the plan's data. An outcome says why that failed; None is for a user's own loader."""
         if isinstance(plan, RefusedPlan):
             return plan.refusal
         return self.stage_samples(plan, plan.samples) if plan.samples else None
@@ -156,7 +73,7 @@ class Runner:
             return failure.outcome
         except (StorageError, Unavailable, Unsupported) as error:
             log.debug("", exc_info=error)
-            return job.of_error(error)
+            return of_error(error)
 
     def run(self, trial: Trial) -> Outcome:
         with ExitStack() as stack:
@@ -182,8 +99,8 @@ class Runner:
             raise LegFailed(outcome.message)
         return list(outcome.returned)
 
-    def run_heat(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
-        """Rivals, as they end. Those that allow it take turns in slices, and the others run one after another."""
+    def run_side_by_side(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
+        """Yields each as it ends. Those that allow it take turns in slices, and the others run one after another."""
         groups = group(trials, lambda trial: self._sliced_with(trial) or id(trial))
         for alike in groups.values():
             parts = math.ceil(len(alike) / _MOST_IN_TURNS)
@@ -191,7 +108,7 @@ class Runner:
                 yield from self._run_in_turns(part) if len(part) > 1 else [(part[0], self.run(part[0]))]
 
     def _sliced_with(self, trial: Trial) -> str | None:
-        """The interpreter beneath which it may take turns. A link, a disk, a GPU or a step would run on meanwhile."""
+        """The interpreter whose trials it may take turns with, or None: freezing stops no link, disk, GPU or step."""
         plan, config = trial.plan, trial.plan.config
         is_plain = config.model.name == "none" and config.ranks == 1 and not config.gpus and not plan.method.once
         is_timed = trial.command == "run" and config.protocol.name != "cutoff"
@@ -217,7 +134,7 @@ class Runner:
         yield from ((trial, self.run(trial)) for trial in failed)
 
     def _set_up(self, plan: Plan, stack: ExitStack) -> _Ready | Outcome:
-        """Takes the host and opens the link, until the stack is closed. An outcome says why the plan cannot run."""
+        """Locks the host and opens the link until the stack is closed. An outcome says why the plan cannot run."""
         ready = plan.refusal if isinstance(plan, RefusedPlan) else self._set_up_here(plan, stack)
         return next(filter(None, self.sweeps.all_gather(ready if isinstance(ready, Outcome) else None)), ready)
 
@@ -233,7 +150,7 @@ class Runner:
             link = stack.enter_context(self.stores.link(plan.config, staged.folder, staged.data.location))
         except StorageError as error:
             log.debug("", exc_info=error)
-            return job.of_error(error)
+            return of_error(error)
         return _Ready(plan.installation, link, replace(staged.data, location=link.location))
 
     def _request(self, trial: Trial, data: Data | None, leg: Leg | None = None) -> Request:
@@ -309,3 +226,24 @@ class Runner:
             if name in outcome.metrics:
                 outcome.metrics[name] = sum(one.metrics.get(name, 0) for one in everyone)
         return outcome
+
+
+def add_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:
+    """What a row must say of data that was read in place."""
+    if origin is None:
+        return
+    remedy = "dataset.skip_bad=true checks all, and leaves out those that cannot be read"
+    unchecked = f"{origin.unchecked:,} of the {origin.samples:,} images were not checked beforehand"
+    if outcome.status == "failed" and outcome.cause is None:
+        if origin.unconverted:
+            outcome.message += (
+                " (Not every decoder reads the images that are not upright 8-bit JPEG or PNG, of which there are "
+                f"{origin.unconverted:,} or more: leave out dataset.in_place to have them converted.)"
+            )
+        if origin.unchecked:
+            outcome.message += f" (In place, {unchecked}: {remedy}.)"
+    elif outcome.status == "ok" and command != "verify" and origin.unchecked:
+        outcome.warnings.append(CodedWarning("in_place_unchecked", f"In place, {unchecked}: {remedy}."))
+    elif outcome.status == "ok" and command == "verify" and origin.shards and origin.samples > CHECKED:
+        text = f"In place, all ids were audited, but the pixels and labels of at most {CHECKED} images"
+        outcome.warnings.append(CodedWarning("in_place_audit", f"{text}: leave out dataset.in_place to audit all."))

@@ -46,7 +46,7 @@ class Sweep:
         self._stack.close()
 
     def warm_up(self) -> None:
-        """Import torch in the background while the data is found."""
+        """Start the fork server, which imports torch while the data is prepared."""
         self._host.server(Installation(sys.executable, ""))
 
     def plan(self, configs: Sequence[Config]) -> list[Plan]:
@@ -76,12 +76,12 @@ class Sweep:
             log.info("%d of %d trials are done already", len(rows), len(trials))
         self.stage(list({id(trial.plan): trial.plan for trial in pending}.values()))
         if earlier is None:
-            for trial in (trial for rivals in _heats(pending) for trial in rivals):
+            for trial in (trial for candidates in _side_by_side(pending) for trial in candidates):
                 self.runner.run(trial)
         elif launcher and pending:
             self._host.stop_servers()  # each job has servers of its own
             self.runner.stores.stop_server()
-            # The jobs may run anywhere and at any time, so they are no heat.
+            # The jobs may run anywhere and at any time, so they cannot be paired.
             rows += launcher.launch([replace(trial, heat=None) for trial in pending], folder, self.options)
             for trial in pending:
                 earlier.forget_attempts(trial)
@@ -95,15 +95,15 @@ class Sweep:
     def measure(self, trials: Sequence[Trial], name: Namer | None = None) -> Iterator[tuple[Trial, Outcome, datetime]]:
         """Runs them on this host, and records nothing. Yields each as it ends, with the time at which it started."""
         with Display(trials, name) as display:
-            for rivals in _heats(trials):
-                display.begin(rivals)
+            for candidates in _side_by_side(trials):
+                display.begin(candidates)
                 started = datetime.now()
-                for trial, outcome in self.runner.run_heat(rivals):
+                for trial, outcome in self.runner.run_side_by_side(candidates):
                     yield trial, outcome, started
                     display.end(trial, outcome)
                     started = started if outcome.had_neighbours else datetime.now()
 
 
-def _heats(trials: Sequence[Trial]) -> list[list[Trial]]:
-    """Within a round, the rivals of a workload run side by side."""
+def _side_by_side(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """The trials that are compared with each other: those of one workload and round."""
     return list(group(trials, lambda trial: (trial.heat or trial.id, trial.plan.workload)).values())

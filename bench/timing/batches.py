@@ -14,7 +14,7 @@ from loaderbench.errors import UsageError
 from loaderbench.results.columns import CodedWarning
 from loaderbench.timing.counting import Batching, Count, counter, has_rows, is_empty, shape_of
 
-Read = Callable[[Any], tuple[int, Any]]
+ReadBatch = Callable[[Any], tuple[int, Any]]
 _OTHER_SHAPE = (TypeError, AttributeError, LookupError)
 _MEMORY = (c_char * sys.maxsize).from_address(0)  # a slice of it is a copy of those addresses
 
@@ -33,8 +33,8 @@ class BatchReader:
     ) -> None:
         """`batch_size` was asked of `loader`, which may know better. `watch` is shown batches while it returns True."""
         self._batching, self._count, self._watch, self._ids = Batching.of(loader, batch_size), count, watch, ids
-        self._chosen: Read | None = None
-        self.read: Read = self._read_first
+        self._chosen: ReadBatch | None = None
+        self.read: ReadBatch = self._read_first
         self.warning: CodedWarning | None = None
 
     def _read_first(self, batch: Any) -> tuple[int, Any]:
@@ -52,12 +52,12 @@ class BatchReader:
         return self._read_empty(batch) if is_empty(batch) else self._reader(batch, _raise_again)(batch)
 
     def _read_empty(self, batch: Any) -> tuple[int, Any]:
-        """The user's `count` has the last word, though it need not expect such a batch."""
+        """Counts as 0, unless the user's `count` can read it and says otherwise."""
         with suppress(*_OTHER_SHAPE):
             return int(self._count(batch)) if self._count else 0, None
         return 0, None
 
-    def _reader(self, batch: Any, otherwise: Read) -> Read:
+    def _reader(self, batch: Any, otherwise: ReadBatch) -> ReadBatch:
         count = self._counter(batch)
         ids: Any = batch.get("id") if self._ids and isinstance(batch, Mapping) else None
         copy, dtype = _copier(ids), getattr(ids, "dtype", None)

@@ -1,4 +1,4 @@
-"""How many samples a batch holds, from its fields and from what its loader declares. A count in doubt is refused."""
+"""How many samples a batch holds, from its fields and from what its loader declares. An ambiguous one is refused."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     """What a batch may look like."""
 
     axes: int = 1  # 2 allows time-major arrays
@@ -260,7 +260,7 @@ def counter(batch: Any, batching: Batching) -> tuple[Count, CodedWarning | None]
     if _is_plain_object(batch):
         of_attributes, warning = counter(vars(batch), batching)
         return lambda batch: of_attributes(vars(batch)), warning
-    agreed = Layout(stacked=batching.is_stacked).readings(batch)
+    agreed = BatchLayout(stacked=batching.is_stacked).readings(batch)
     if batching.size == 1 and batching.is_drawn and not batching.is_stacked and not _of_one(batch):
         batching = Batching(is_unbatched=True)  # it unwraps the dataset's one item
     is_collated = batching.is_drawn or batching.is_stacked
@@ -274,13 +274,13 @@ def counter(batch: Any, batching: Batching) -> tuple[Count, CodedWarning | None]
     else:
         reading, is_sure = _by_fields(batch, batching, agreed)
     if not is_collated and reading.samples != _number_of_dicts(batch) > 1:
-        raise _doubt(batch, batching)  # one dict for each pipeline would add up, and one for each view would not
+        raise _ambiguity(batch, batching)  # one dict for each pipeline would add up, and one for each view would not
     text = f"A batch of {describe(batch)} was counted as {reading.samples} samples. If it is not, {_REMEDY}."
     return reading.count, None if is_sure else CodedWarning("count_in_doubt", text)
 
 
 def _of_one(batch: Any) -> bool:
-    return any(reading.samples == 1 for reading in Layout(axes=2, ragged=True).readings(batch))
+    return any(reading.samples == 1 for reading in BatchLayout(axes=2, ragged=True).readings(batch))
 
 
 def _of_declared_size(batch: Any, batching: Batching, agreed: list[Reading]) -> Count | None:
@@ -288,16 +288,16 @@ def _of_declared_size(batch: Any, batching: Batching, agreed: list[Reading]) -> 
         found = [reading for reading in readings if reading.samples == batching.size]
         return sorted(found, key=lambda reading: (reading.tied, not reading.usual))
 
-    on_any_axis = fitting(Layout(axes=2, stacked=batching.is_stacked).readings(batch))
+    on_any_axis = fitting(BatchLayout(axes=2, stacked=batching.is_stacked).readings(batch))
     if found := fitting(agreed):
         if found[0].tied and batching.last is not None and not batching.is_stacked:
             return _whichever_fits(on_any_axis[:2], {batching.size, batching.last})
         return found[0].count
     if on_any_axis and not batching.is_stacked:
         if agreed and not batching.is_drawn and any(reading.usual for reading in agreed):
-            raise _doubt(batch, batching)  # time-major, or from a loader that ignores the size that was asked for
+            raise _ambiguity(batch, batching)  # time-major, or from a loader that ignores the size that was asked for
         return on_any_axis[0].count
-    if not any(reading.usual for reading in agreed) and (found := fitting(Layout(ragged=True).readings(batch))):
+    if not any(reading.usual for reading in agreed) and (found := fitting(BatchLayout(ragged=True).readings(batch))):
         return found[0].count
     return None
 
@@ -321,12 +321,12 @@ def _by_fields(batch: Any, batching: Batching, agreed: list[Reading]) -> tuple[R
     elif isinstance(batch, tuple) and len(batch) <= MOST_VIEWS and agreed and agreed[0].count is len:
         usual = agreed[1:] or usual  # (inputs, targets), though each may look like a picture
     if len({reading.samples for reading in usual}) != 1:
-        raise _doubt(batch, batching)
+        raise _ambiguity(batch, batching)
     reading = min(usual, key=lambda reading: reading.tied)
     # A collate function may leave samples out. One that makes more of them, or packs them into a row, hides them.
     drawn = batching.size if batching.is_drawn and not batching.is_stacked else None
     if drawn and not 1 < reading.samples <= drawn:
-        raise _doubt(batch, batching)
+        raise _ambiguity(batch, batching)
     parts = list(leaves(batch))
     is_sure = len({reading.samples for reading in agreed}) == 1
     if batching.size and not batching.is_stacked and any(len(shape_of(part)) > 1 for part in parts):
@@ -334,7 +334,7 @@ def _by_fields(batch: Any, batching: Batching, agreed: list[Reading]) -> tuple[R
         is_sure = is_sure and (any(map(is_pictures, parts)) or "id" in parts_of(batch))
     if batching.is_unbatched:
         if all(len(shape_of(part)) == 1 for part in parts) or not all(map(has_rows, parts)):
-            raise _doubt(batch, batching)  # a single sample looks just like this
+            raise _ambiguity(batch, batching)  # a single sample looks just like this
         is_sure = is_sure and len(parts) > 1 and any(map(is_pictures, parts))
     return reading, is_sure and not drawn
 
@@ -343,10 +343,10 @@ def _of_telling_field(batch: Any) -> list[Reading]:
     """Beside ragged entries, the ids or a stack of pictures tell, unless it may be several for each sample."""
     fields = parts_of(batch)
     if has_rows(fields.get("id")):
-        return Layout().of_fields(batch, {"id": fields["id"]})
+        return BatchLayout().of_fields(batch, {"id": fields["id"]})
     stacks = {key: field for key, field in fields.items() if len(shape_of(field)) == 4}
     labels = [len(field) for field in fields.values() if len(shape_of(field)) == 1]
-    found = Layout().of_fields(batch, stacks)
+    found = BatchLayout().of_fields(batch, stacks)
     return [one for one in found if not any(0 < rows < one.samples and not one.samples % rows for rows in labels)]
 
 
@@ -364,9 +364,9 @@ def _batch_size(owner: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def _doubt(batch: Any, batching: Batching) -> UsageError:
+def _ambiguity(batch: Any, batching: Batching) -> UsageError:
     given = f", with batch_size={batching.size}" if batching.size else ""
-    rows = Layout().of_fields(batch, parts_of(batch)) if isinstance(batch, list) and len(batch) > 1 else []
+    rows = BatchLayout().of_fields(batch, parts_of(batch)) if isinstance(batch, list) and len(batch) > 1 else []
     either = f"It could be {len(batch)} samples, or {len(batch)} fields of {rows[0].samples}. " if rows else ""
     shown = describe(batch)
     return UsageError(f"Cannot count the samples in a batch of {shown}{given}. {either}To settle it, {_REMEDY}.")

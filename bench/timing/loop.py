@@ -32,9 +32,9 @@ class Epoch:
     ids: list[Any] = field(default_factory=list)  # per step, as `BatchReader` copied them
     skipped_ids: list[Any] = field(default_factory=list)  # per batch that got no step
     skipped: int = 0  # the samples of those batches
-    dropped: int = 0  # those of them that were left when another rank ran dry
-    skipped_wait_s: float = 0.0  # for the others, which warm-up passed over
-    empty: int = 0  # the batches among them that had no samples
+    dropped: int = 0  # of these samples, those left over when another rank's epoch ended
+    skipped_wait_s: float = 0.0  # the wait for those that warm-up passed over
+    empty: int = 0  # skipped batches that had no samples
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,15 +79,19 @@ class Loop:
         heartbeat: Any = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Ranks synchronise before each step, unless they run freely or within a bound on `staleness`.
-
-        `settle` waits for the device, `wrap_up` is timed with each epoch's end, `on_warm` is told when timing starts,
-        and a watchdog reads `heartbeat[0]`.
+        """
+        Args:
+            lockstep: Whether the ranks synchronise before each step. In validation they run freely.
+            staleness: A looser barrier, in place of that.
+            settle: Waits for the device.
+            wrap_up: Is called at each epoch's end, and timed with it.
+            on_warm: Is called when warm-up is over.
+            heartbeat: Its first item is set after each step, for a watchdog to read.
         """
         self.loader, self.step, self.reader, self.comm, self.clock = loader, step, reader, comm, clock
         self.settle, self.wrap_up, self.on_warm = settle, wrap_up, on_warm
         self.staleness, self.lockstep = staleness, lockstep and comm.size > 1 and not staleness
-        self._sync_step = staleness.sync_step if staleness else comm.sync_step if self.lockstep else None
+        self._sync_step = self._sync_loosely if staleness else comm.sync_step if self.lockstep else None
         self.heartbeat = [0.0] if heartbeat is None else heartbeat
         self.epochs: list[Epoch] = []
         self.longest_epoch = math.inf, math.inf  # in batches and seconds: beyond either, it is taken to be endless
@@ -155,6 +159,11 @@ class Loop:
         epoch.skipped_wait_s += 0 if dropped else arrived - asked
         return True
 
+    def _sync_loosely(self, has_batch: bool, wants_more: bool) -> tuple[bool, bool]:
+        assert self.staleness is not None
+        self.settle()  # the barrier counts completed steps, and the last one may still be running on the device
+        return self.staleness.sync_step(has_batch, wants_more)
+
     def _check_length(self) -> None:
         epoch, (most_batches, most_s) = self.epochs[-1], self.longest_epoch
         batches, seconds = len(epoch) + len(epoch.skipped_ids), self.clock() - epoch.started
@@ -171,7 +180,7 @@ class Loop:
         self.settle()
         self.comm.barrier()
         epoch.ended = self.clock()
-        # Another rank ran dry. What is left here is read off the clock, so that dropped can be told from lost.
+        # Another rank's epoch ended first. The rest is read untimed, so that the audit can tell dropped from lost.
         while epoch.dropped and self.skip(dropped=True):
             pass
         return False

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loaderbench.errors import Unsupported, UsageError
+from loaderbench.formatting import counted
 from loaderbench.results.columns import CodedWarning
 from loaderbench.timing.loop import MOST_STEPS, Endless, Loop
 from loaderbench.timing.window import FIRST_STEPS, Queue, Window, steady_steps
 
 _PATIENCE = 5  # short epochs are mostly warm-up: stop at this many times the asked seconds
 _MOST_EPOCHS = 1000  # of those that are added to fill the time
-_MATERIAL = 0.02  # of an epoch's time
+_MATERIAL = 0.02  # of an epoch's time: a shorter start is not timed twice
+_MOST_BATCHES = 10**7  # in an epoch of unknown length
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,8 @@ def long_run(loop: Loop, seconds: float, queue: Queue, once: bool, length: float
 def too_few_batches(batches: float, needed: int) -> CodedWarning:
     return CodedWarning(
         "too_few_batches",
-        f"A steady window needs {needed} batches and an epoch has {batches:.0f}, so whole epochs were timed, "
-        "each with its start-up: use more samples or smaller batches.",
+        f"Too little data to time steadily, so whole epochs were timed, each with its start-up: supply at least "
+        f"{counted(needed, 'batch')} an epoch, where there are {batches:.0f}.",
     )
 
 
@@ -207,9 +209,6 @@ def _require_steps(loop: Loop) -> None:
     raise UsageError(f"The loader delivered no batch{again}.")
 
 
-_MOST_BATCHES = 10**7  # in an epoch of unknown length
-
-
 @dataclass(frozen=True, kw_only=True)
 class Method:
     """A protocol with its knobs, and what is known of the loader and its data."""
@@ -232,10 +231,10 @@ class Method:
         return self.protocol == "steady" and not self.whole and not self.long_s
 
     def for_foreign(self, loader: Iterable[Any]) -> "Method":
-        """Given a loader that no adapter describes. Its length may choose the method, and is never counted."""
+        """For a loader that no adapter describes. Its length may choose the method, and is never counted."""
         method = replace(self, once=self.once or hasattr(loader, "__next__"))
         if hasattr(loader, "prefetch_factor") and (workers := getattr(loader, "num_workers", None)) is not None:
-            # Its dataset may hold a queue of its own, so this is still no declaration.
+            # Still a guess, since its dataset may hold a queue of its own.
             method = replace(method, queue=Queue(workers * (loader.prefetch_factor or 0), max(workers, 1), False))
         if (length := length_of(loader)) is None:
             return method
@@ -244,9 +243,9 @@ class Method:
         return replace(method, length=length)
 
     def for_own(self, loop: Loop) -> "Method":
-        """Given a user's own loader. Its ranks may differ in length, and must not each choose a method."""
+        """For a user's own loader. Its ranks may differ in length, and must all use one method."""
         methods = loop.comm.all_gather(self.for_foreign(loop.loader))
-        # Each worker may repeat an iterable dataset, so some multiple of the length is no proof yet.
+        # Each worker may repeat an iterable dataset, so an epoch can be that many times its len() and still end.
         most = max((method.queue.burst + 1) * method.length + 100 for method in methods)
         loop.longest_epoch = (most, math.inf) if most < math.inf else (_MOST_BATCHES, self.longest_epoch_s)
         return min(methods, key=lambda method: method.length)

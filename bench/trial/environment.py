@@ -40,7 +40,7 @@ def _needs_users_proxy(endpoint: str) -> bool:
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
-ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # which does the same for a process that is started
+ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # the same settings, for spawned processes
 
 
 def can_retain() -> bool:
@@ -48,7 +48,7 @@ def can_retain() -> bool:
 
 
 def retain() -> None:
-    """For this process and its workers, forked or spawned."""
+    """Make glibc keep the memory that a batch frees, or the next faults it in again. Workers follow, spawned or not."""
     os.environ.update(ENVIRONMENT)
     for name, parameter, value in _SETTINGS:
         if not ctypes.CDLL(None).mallopt(parameter, value):

@@ -98,10 +98,10 @@ class Outcome:
     code: dict[str, str] = field(default_factory=dict)  # the hashes of the user's own files, by their paths
     window_bytes: int = 0  # of the payloads delivered in them; 0 if those are not a library's
     had_neighbours: bool = False  # it took turns, or ran while other trials held memory
-    returned: Any = None  # for the sweep's next request, and never recorded
+    returned: Any = None  # what the resume audit needs for its next request; never recorded
 
 
-# Libraries and the kernel give no codes. This is the one place where their words are read.
+# Libraries and the kernel give no error codes, so the cause is read from their messages, and only here.
 _SIGNS: dict[Cause, str] = {
     "shared_memory": r"shared memory|bus error|SIGBUS|/dev/shm|</torch_",
     "open_files": r"too many open files|items of ancdata",

@@ -99,7 +99,7 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     outcome.metrics |= aggregator.long_run_figures(job.method.window_span) | tested.metrics | consumer.metrics
     outcome.warnings += [*filter(None, [loop.reader.warning]), *empty_batches(ranks), *grows]
     outcome.metrics |= growth | {"shuffle_quality": tested.shuffle_quality(ranks)}
-    if comm.size > 1 and config.phase == "train" and not timer:  # a device's own waits are in its step
+    if comm.size > 1 and config.phase == "train" and device is not torch.cuda:  # a GPU waits for peers within its step
         outcome.metrics |= aggregator.barrier_figures()
     if staleness:
         steps = sum(len(epoch) for epochs in ranks for epoch in epochs)

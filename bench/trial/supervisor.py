@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import signal
-import socket
 import tempfile
 import time
 from contextlib import suppress
@@ -62,7 +61,7 @@ class Watchdog:
         self._frozen: list[int] = []
         self._frozen_at, self._is_closed = 0.0, False
         self._ranks: dict[int, int] = {}
-        server, port = os.getpid(), _free_port()
+        server, port = os.getpid(), processes.free_port()
         for rank in request.ranks.here:
             if (pid := os.fork()) == 0:
                 sweep.close()
@@ -228,8 +227,3 @@ def _size(folder: Path) -> int:
         with suppress(OSError):
             total += path.stat().st_size
     return total
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])

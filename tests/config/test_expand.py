@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from loaderbench.config.expand import expand
+from loaderbench.config.expand import config_from_keys, expand
 from loaderbench.config.groups import GROUPS as ALL_GROUPS
 from loaderbench.config.groups import Groups
 from loaderbench.config.overrides import parse
@@ -200,3 +200,10 @@ def test_an_empty_preset_is_refused(tmp_path, text):
     (tmp_path / "experiment" / "mine.yaml").write_text(text)
     with pytest.raises(UsageError, match=r"mine\.yaml is empty"):
         configs("experiment=mine", groups=Groups(tmp_path))
+
+
+def test_a_blocking_step_is_stored_as_null_and_read_back_as_blocking():
+    blocking, overlapping = configs("model=emulated", "model.overlap=false,true")
+    assert blocking.model.knobs["overlap"] is None
+    assert config_from_keys(blocking.keys(), Groups()).id == blocking.id
+    assert configs("model=emulated")[0].id == overlapping.id != blocking.id

@@ -4,7 +4,7 @@ import torch
 import odd_models
 from commands import OWN_CODE, own
 from loaderbench.datasets.image.work import ImageWork
-from loaderbench.models.steps import ModelSpec, Training
+from loaderbench.models.steps import ModelSpec, TrainingStep
 
 
 def test_resnet_trains_through_a_last_batch_of_one(trials):
@@ -51,7 +51,7 @@ def test_a_loss_that_is_not_finite_is_not_ok(trials):
 def test_momentum_survives_a_first_step_that_the_scaler_skips(monkeypatch):
     network = odd_models.Detector(4, 2)
     spec = ModelSpec(batch_size=1, workers=0, work=ImageWork("detection", (4, 4)))
-    training = Training(network, None, spec, autocast=True)
+    training = TrainingStep(network, None, spec, autocast=True)
     training.scaler = torch.amp.GradScaler("cpu", init_scale=1e38, backoff_factor=1e-36)
     monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))
     batch = {"image": torch.full((1, 4), 100.0), "boxes": [], "labels": []}

@@ -140,7 +140,6 @@ def test_the_loader_hands_over_bytes_and_the_step_gets_floats(trials):
         ("PHOTOS decoder=native", "pytorch does not support decoder=native"),
         (f"{SMALL} device_prefetch=true", "without a GPU"),
         (f"{SMALL} model=resnet18 model.cudnn_benchmark=true", "without a GPU"),
-        (f"{SMALL} model=emulated model.overlap=true ranks=2 barrier=asp", "needs barrier=bsp"),
         ("PHOTOS dataset.short_side=500", "no image is larger"),
         ("PHOTOS dataset.short_side=20 dataset.in_place=true", "no copy is made"),
     ],

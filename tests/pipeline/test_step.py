@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import picky_steps
-from loaderbench.models import steps as emulated
+from loaderbench.models import steps
 from loaderbench.models.transfer import copier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.aggregator import Aggregator
@@ -33,8 +33,8 @@ def test_an_overlapping_step_hides_a_loader_without_workers(monkeypatch, overlap
             sleep(load_s)
             yield torch.zeros(10)
 
-    monkeypatch.setattr(emulated, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
-    consumer = emulated.emulated(50, overlap)
+    monkeypatch.setattr(steps, "time", SimpleNamespace(monotonic=clock, sleep=sleep))
+    consumer = steps.emulated(50, overlap)
     timer = DeviceTimer(consumer.step, consumer.device, clock)
     loop = Loop(batches(), timer, BatchReader(), Communicator(), settle=timer.wait, clock=clock)
     timing = Method(protocol="steady", queue=Queue(0, 1)).run(loop)
@@ -43,10 +43,11 @@ def test_an_overlapping_step_hides_a_loader_without_workers(monkeypatch, overlap
     assert (found.samples_per_s, found.utilization) == pytest.approx((10 / batch_s, 0.05 / batch_s))
 
 
-def test_overlap_counts_every_step_to_its_end(trials):
-    keys = "dataset.samples=32 workers=0 model=emulated model.step_ms=30 model.overlap=true"
+def test_overlap_is_the_default_and_counts_every_step_to_its_end(trials):
+    keys = "dataset.samples=32 workers=0 model=emulated model.step_ms=30"
     (row,) = trials(f"{keys} protocol=epochs protocol.epochs=1")
     assert row["status"] == "ok", row["message"]
+    assert row["model.overlap"] is True
     assert row["seconds"] >= row["total_step_s"] >= 4 * 0.029
 
 

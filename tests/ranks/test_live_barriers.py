@@ -36,3 +36,12 @@ def test_a_real_model_is_always_bulk_synchronous(trials):
     (row,) = trials("ranks=2 barrier=ssp model=resnet18")
     assert row["status"] == "unsupported"
     assert "itself BSP" in row["message"]
+
+
+@pytest.mark.parametrize("barrier", ["bsp", "ssp"])
+def test_ranks_wait_for_a_straggler_whose_step_overlaps_the_loading(trials, barrier):
+    (row,) = trials(f"dataset.samples=360 workers=0 batch_size=4 {STRAGGLING} barrier={barrier} protocol.epochs=1")
+    assert (row["status"], row["model.overlap"], row["samples"]) == ("ok", True, 360)
+    assert row["seconds"] >= 30 * 0.0199
+    assert row["barrier_wait_ms"] > 0
+    assert row["step_spread"] <= {"bsp": 2, "ssp": 5}[barrier]

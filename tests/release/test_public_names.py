@@ -4,12 +4,11 @@ import dataclasses
 import inspect
 import re
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
 import loaderbench
 from loaderbench import adapters, conformance
-from loaderbench.cli.main import COMMANDS
+from loaderbench.cli.main import COMMANDS, run_command
 from loaderbench.config.groups import GROUPS, Groups
 from loaderbench.config.schema import CHOICES
 from loaderbench.diagnose.ablation import Diagnosis
@@ -50,7 +49,7 @@ def keys():
 def commands(capsys):
     for name in COMMANDS:
         with suppress(SystemExit):
-            import_module(f"loaderbench.cli.{name}").main(["--help"])
+            run_command(name, ["--help"])
         yield from (f"loaderbench {name} {option}" for option in re.findall(r"\[(--?[\w-]+)", capsys.readouterr().out))
 
 
