@@ -14,7 +14,7 @@ batch_size: 64  # per rank
 gpus: null  # 1 where torch can use a GPU, else 0
 ranks: null  # max(gpus, 1)
 filter: none  # none, paper, or class names: [dog,truck]
-decoder: pil  # torchcodec, turbojpeg, or native for the library's own
+decoder: null  # the library's own (native) where its guide uses it, else pil; or torchcodec, turbojpeg
 normalize: null  # host; or device: loaders hand over uint8, and the step converts it
 reduced_decode: null  # true decodes large JPEGs at 1/2 to 1/8 of their size, which changes pixels
 device_prefetch: null  # true copies batches to the GPU on a side stream
@@ -29,7 +29,7 @@ seed: 0
 
 repeats: 5  # or auto: a race, which ends when it has a verdict
 budget_s: null  # for a race and its long runs; by default 27 s for each configuration
-protocol.confirm_s: 20.0  # the longest that a contender's long run takes; 0 for none
+protocol.confirm_s: 20.0  # the longest that a finalist's long run takes; 0 for none
 slices: true  # let the trials of a round take turns in short slices, where that adds no bias
 timeout_s: 300.0  # without progress
 max_trials: 10000

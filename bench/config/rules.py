@@ -36,8 +36,11 @@ def normalised(keys: dict[str, Any], has_gpus: bool | None = None) -> Config:
     if keys["loader"].name == "custom":  # it brings its own data, decoder and transforms
         keys |= {"dataset": Choice("custom"), "transform": Choice("custom"), "decoder": "custom"}
     elif modality := catalog.modality_of(keys["dataset"].name):  # the defaults, which are for images, stand for its own
-        keys["decoder"] = modality.decoders[0] if keys["decoder"] == "pil" else keys["decoder"]
+        if "native" not in modality.decoders and keys["decoder"] in (None, "pil"):
+            keys["decoder"] = modality.decoders[0]
         keys["transform"] = Choice(modality.transforms[0]) if keys["transform"].name == "paper" else keys["transform"]
+    else:
+        keys["decoder"] = keys["decoder"] or "pil"
     if keys["dataset"].knobs.get("in_place") is False:
         keys["dataset"] = Choice(keys["dataset"].name, {**keys["dataset"].knobs, "in_place": None})
     keys["storage"] = where_trials_read(keys["storage"], keys["dataset"])
@@ -45,6 +48,8 @@ def normalised(keys: dict[str, Any], has_gpus: bool | None = None) -> Config:
         keys["network"] = Choice("direct")
     keys["bucketing"] = (keys["bucketing"] and not keys["dataset"].knobs.get("packing")) or None
     config = Config(**keys)
+    adapter = find_adapter(config.loader.name, config.loader.knobs.get("adapter"))
+    config = config.with_keys({"decoder": config.decoder or "pil", **adapter.normalise(config.keys())})
     return config.with_keys({key: None for key, value in config.keys().items() if (key, value) in NULL_MEANS.items()})
 
 

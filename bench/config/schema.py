@@ -138,6 +138,9 @@ class LoaderKeys(AddressKeys):
 
     prefetch: Positive
     shard_size: Positive
+    shard_mb: Annotated[float, Rule(least=0.001)]
+    streaming: bool
+    upsample_chroma: bool
     python: Verbatim
     adapter: Factory
     path: AbsolutePath

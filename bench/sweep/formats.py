@@ -45,9 +45,9 @@ class Formats:
             return Copy(samples.folder, (), samples.nbytes)
         own_code = knobs.get("adapter") and user_code.source_hash(knobs["adapter"])  # it may write something else
         layout = [knobs[name] for name in adapter.format_knobs]
+        layout += adapter.layout(plan.config.keys(), samples.nbytes).items()
         key = digest(samples.fingerprint, plan.installation.version, layout, own_code)
-        name = (plan.config.decoder == "native" and adapter.native_format) or adapter.format
-        folder = self.options.data_dir / "formats" / f"{name}-{key}"
+        folder = self.options.data_dir / "formats" / f"{adapter.format}-{key}"
         if folder in self._failures:
             raise self._failures[folder]
         try:

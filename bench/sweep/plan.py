@@ -205,6 +205,7 @@ def _method(config: Config, samples: Samples | None) -> Method:
         queue=_queue(config),
         length=math.ceil(samples.per_epoch / (config.batch_size * config.ranks)) if samples else math.inf,
         once=config.cache == "cold" or config.storage.name != "local",
+        cached_epoch=config.storage.name != "local" and config.phase == "train",
         whole=config.phase == "eval",  # its ranks do not keep in step, and a job waits for the whole pass
     )
 

@@ -115,6 +115,16 @@ class Aggregator:
             }
         return figures | {"stall_share": stall_share(self.counted[0]["done"] - self.counted[0]["asked"])}
 
+    def first_and_later_epochs(self) -> Metrics:
+        """The speeds of the first whole epoch and of those after it, which a cache may have served."""
+        numbers = range(len(self.ranks[0]))
+        if self.timing.timed_as != "epochs" or len(numbers) < 2:
+            return {}
+        samples = [sum(float(tables[number]["samples"].sum()) for tables in self.tables) for number in numbers]
+        seconds = [end - start for start, end in (self._span(Window(number)) for number in numbers)]
+        first, later = samples[0] / seconds[0], sum(samples[1:]) / sum(seconds[1:])
+        return {"first_epoch_samples_per_s": first, "later_epochs_samples_per_s": later}
+
     def barrier_figures(self) -> Metrics:
         steps, spreads = np.concatenate(self.counted), []
         for window, (start, end) in zip(self.timing.windows, self.spans, strict=True):

@@ -82,10 +82,10 @@ def steady(loop: Loop, seconds: float, warmup_s: float, queue: Queue, once: bool
             return Timing("steady", windows)
 
 
-def whole_epochs(loop: Loop, seconds: float, once: bool) -> Timing:
+def whole_epochs(loop: Loop, seconds: float, once: bool, cached_epoch: bool) -> Timing:
     """What stands in for `steady` when an epoch has no room for a window."""
     if once:
-        return epochs(loop, 1)
+        return replace(epochs(loop, 2 if cached_epoch else 1), windows=[Window(0)])
     # One epoch of warm-up starts the workers and the model; the model need not sit through all of it.
     loop.start_epoch()
     if loop.run(FIRST_STEPS):
@@ -222,6 +222,7 @@ class Method:
     length: float = math.inf  # the batches of an epoch on one rank, where that is known
     once: bool = False  # a second epoch would not be like the first: the data is cold, remote, or gone
     whole: bool = False  # `steady` times whole epochs
+    cached_epoch: bool = False  # if it times only the first, a second shows what a library's cache is worth
     long_s: float = 0.0  # above 0 this is a long run, whatever the protocol
     longest_epoch_s: float = math.inf  # for a user's loader without a length
     warnings: tuple[CodedWarning, ...] = ()
@@ -276,7 +277,7 @@ class Method:
         if self.protocol == "cutoff":
             return cutoff(loop, self.batches, self.queue)
         if self.whole:
-            return whole_epochs(loop, self.seconds, self.once)
+            return whole_epochs(loop, self.seconds, self.once, self.cached_epoch)
         return steady(loop, self.seconds, self.window_span[0], self.queue, self.once, self.length)
 
 

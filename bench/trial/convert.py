@@ -11,6 +11,7 @@ def run(job: ConversionJob, context: RankContext) -> Outcome:
     loader = job.config.loader
     adapter = find_adapter(loader.name, loader.knobs.get("adapter"))
     import_library(adapter)
-    native = {"native": True} if job.config.decoder == "native" and adapter.native_format else {}
-    adapter.write(Prepared.open(job.prepared), job.folder, {**loader.knobs, **native})
+    data = Prepared.open(job.prepared)
+    layout = adapter.layout(job.config.keys(), int(data.manifest.nbytes.sum()))
+    adapter.write(data, job.folder, {**loader.knobs, **layout})
     return Outcome()

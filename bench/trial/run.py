@@ -97,6 +97,8 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     aggregator = Aggregator(ranks, timing, in_step=staleness is None)
     outcome = _outcome(aggregator, reports, audit)
     outcome.metrics |= aggregator.long_run_figures(job.method.window_span) | tested.metrics | consumer.metrics
+    if job.method.once:
+        outcome.metrics |= aggregator.first_and_later_epochs()
     outcome.warnings += [*filter(None, [loop.reader.warning]), *empty_batches(ranks), *grows]
     outcome.metrics |= growth | {"shuffle_quality": tested.shuffle_quality(ranks)}
     if comm.size > 1 and config.phase == "train" and device is not torch.cuda:  # a GPU waits for peers within its step
@@ -109,8 +111,6 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     outcome.predictions = consumer.predictions
     if isinstance(tested, Library):
         _add_data_figures(outcome, aggregator, tested, reports)
-        if caution := tested.adapter.caution(tested.spec):
-            outcome.warnings.append(CodedWarning("not_at_its_best", caution))
     return outcome
 
 

@@ -40,7 +40,8 @@ def test_a_real_model_is_always_bulk_synchronous(trials):
 
 @pytest.mark.parametrize("barrier", ["bsp", "ssp"])
 def test_ranks_wait_for_a_straggler_whose_step_overlaps_the_loading(trials, barrier):
-    (row,) = trials(f"dataset.samples=360 workers=0 batch_size=4 {STRAGGLING} barrier={barrier} protocol.epochs=1")
+    keys = f"dataset.samples=360 workers=0 batch_size=4 {STRAGGLING} protocol=epochs protocol.epochs=1"
+    (row,) = trials(f"{keys} barrier={barrier}")
     assert (row["status"], row["model.overlap"], row["samples"]) == ("ok", True, 360)
     assert row["seconds"] >= 30 * 0.0199
     assert row["barrier_wait_ms"] > 0
