@@ -34,7 +34,8 @@ from loaderbench.trial.server import ForkServer
 
 log = logging.getLogger(__name__)
 
-_FETCHED_SHARE = 0.9  # prefetching blurs the window's ends a little
+_FETCHED_SHARE = 0.9  # of the bytes delivered in a window; prefetching blurs its ends a little
+_LONGER, _LONGEST_WINDOW_S = 4, 60  # how a window grows to get past a library's read-ahead
 _SUMMED_OVER_HOSTS: Final = ("transferred_mb", "server_cpu_s", "proxy_cpu_s")
 _MOST_IN_TURNS = 16  # with more, a trial's turns would lie too far apart to meet the same noise
 _EPOCH_TIMEOUTS = 10  # an epoch of unknown length that takes this many times `timeout_s` is taken to be endless
@@ -76,6 +77,12 @@ class Runner:
             return of_error(error)
 
     def run(self, trial: Trial) -> Outcome:
+        outcome = self._run_once(trial)
+        while plan := _past_read_ahead(trial.plan, outcome):
+            outcome = self._run_once(trial := replace(trial, plan=plan))
+        return outcome
+
+    def _run_once(self, trial: Trial) -> Outcome:
         with ExitStack() as stack:
             ready = self._set_up(trial.plan, stack)
             if isinstance(ready, Outcome):
@@ -180,7 +187,7 @@ class Runner:
             outcome.warnings.append(CodedWarning("too_many_workers", text))
         if ready.link and ready.data:
             outcome.metrics["stored_mb"] = ready.data.nbytes / 1e6
-            self._add_link(outcome, ready.link, trial.plan)
+            self._add_link(outcome, ready.link, trial.plan, ready.data)
             add_unchecked(outcome, ready.data.samples.origin, trial.command)
         outcome.metrics |= {"heat": trial.heat, "raced": trial.raced or None}
         return outcome
@@ -193,7 +200,7 @@ class Runner:
         message = f"gpus={plan.config.gpus} was asked for and {len(gpu_names())} are here: {remedy}."
         return Outcome("unavailable", message, cause="too_few_gpus")
 
-    def _add_link(self, outcome: Outcome, link: Link, plan: Plan) -> None:
+    def _add_link(self, outcome: Outcome, link: Link, plan: Plan, data: Data) -> None:
         outcome.metrics |= link.metrics()
         if outcome.status != "ok":
             outcome.message = " ".join(filter(None, [outcome.message, link.trouble()]))
@@ -202,10 +209,11 @@ class Runner:
             outcome.warnings += link.warnings()
         if plan.method.once and outcome.window_bytes and outcome.metrics.get("timed_as") in ("steady", "cutoff"):
             fetched = [link.fetched(*span) for span in outcome.spans]
+            needed = outcome.window_bytes * min(1, data.nbytes / max(data.samples.nbytes, 1))  # a format may compress
             if self.sweeps.size > 1 or None in fetched:
                 text = "The bytes fetched in the window were not counted, so the library may have read ahead"
                 outcome.warnings.append(CodedWarning("reads_uncounted", f"{text}: use protocol=epochs."))
-            elif (share := sum(filter(None, fetched)) / outcome.window_bytes) < _FETCHED_SHARE:
+            elif (share := sum(filter(None, fetched)) / needed) < _FETCHED_SHARE:
                 text = (
                     f"Only {share:.0%} of the bytes delivered in the window were fetched in it, "
                     "as the library read ahead: use protocol=epochs."
@@ -226,6 +234,19 @@ class Runner:
             if name in outcome.metrics:
                 outcome.metrics[name] = sum(one.metrics.get(name, 0) for one in everyone)
         return outcome
+
+
+def _past_read_ahead(plan: Plan, outcome: Outcome) -> Plan | None:
+    """A window that lived on bytes fetched before it is too fast. The plan that times it anew, unless none can."""
+    method = plan.method
+    if not (plan.samples and method.wants_window and any(one.code == "read_ahead" for one in outcome.warnings)):
+        return None
+    seconds, epoch_s = _LONGER * method.seconds, plan.samples.per_epoch / outcome.metrics["samples_per_s"]
+    if epoch_s <= _LONGER * seconds:
+        text = "The library fetches much of this data ahead of a steady window, so the first epoch was timed whole."
+        return replace(plan, method=replace(method, whole=True, warnings=(CodedWarning("fetched_ahead", text),)))
+    longer = replace(method, seconds=seconds, warmup_s=max(seconds / 2, method.warmup_s or 0))
+    return replace(plan, method=longer) if seconds <= _LONGEST_WINDOW_S else None
 
 
 def add_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:
