@@ -93,6 +93,11 @@ def _labels(name: Any) -> str:
     return _absolute(name) if exists(str(name)) and Path(_absolute(name)).is_file() else str(name)
 
 
+def _root(name: Any) -> str:
+    """A folder here or in a bucket is made absolute. Anything else may be one beside the table, and stays."""
+    return _data_path(name) if "://" in str(name) or exists(str(name)) else str(name)
+
+
 def _function(reference: Any) -> str:
     found = user_code.absolute(str(reference))
     user_code.source_files(found)
@@ -167,6 +172,10 @@ class DatasetKeys:
     in_place: bool
     labels: Annotated[str, Rule(read=_labels)]
     label_column: Verbatim
+    root: Annotated[str, Rule(read=_root)]
+    encoding: Verbatim
+    whole_files: bool
+    token_dtype: Annotated[str, Rule(words=("uint8", "uint16", "uint32", "int32", "int64"))]
     split: Verbatim
     samples: Positive
     image_size: Annotated[int, Rule(least=1, most=8192)]
