@@ -1,4 +1,8 @@
-"""Folders of prepared data that exist whole or not at all."""
+"""Folders of prepared data that exist whole or not at all. Only files that we wrote are ever deleted.
+
+Beside a folder NAME, where no library meets them, lie NAME.inventory (its files), NAME.source (what it was made from)
+and, during a build, NAME.building (the random part of the name under which it is being written).
+"""
 
 import errno
 import fcntl
@@ -7,9 +11,11 @@ import io
 import json
 import logging
 import os
+import re
+import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +25,17 @@ from filelock import FileLock, Timeout
 
 from loaderbench.datasets.parallel import CHUNK_BYTES, parallel_map
 from loaderbench.errors import UsageError
+from loaderbench.formatting import byte_size
 
-INDEXES = (".json", ".npz")  # manifests, ours and the libraries': few, and harmful if edited, so their content counts
+log = logging.getLogger(__name__)
+
+INDEXES = (".json", ".npz")  # manifests, ours and the libraries': few, and harmful if edited, so they get checksums
 PART = 20_000  # files that are worth sending to another process
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def file_sizes(folder: Path, follow_links: bool = True) -> dict[str, int]:
@@ -38,8 +52,7 @@ def _walk(top: str, prefix: str, follow_links: bool) -> Iterator[tuple[str, dict
                 yield from _walk(top, f"{prefix}{entry.name}/", follow_links)
             else:
                 sizes[entry.name] = entry.stat(follow_symlinks=follow_links).st_size
-    if sizes:
-        yield prefix, sizes
+    yield prefix, sizes
 
 
 class _Listing(NamedTuple):
@@ -53,14 +66,18 @@ class _Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class Inventory:
+    """The files that we wrote into a folder."""
+
     listings: list[_Listing]
 
     @classmethod
-    def take(cls, folder: Path) -> "Inventory":
+    def take(cls, folder: Path, only: re.Pattern[str] | None = None) -> "Inventory":
+        """Of all files, or `only` of those in whose relative path this is found."""
         listings = []
-        for prefix, sizes in _walk(str(folder), "", follow_links=False):
-            checksums = {name: _checksum(folder / prefix / name) for name in sizes if name.endswith(INDEXES)}
-            listings.append(_Listing(prefix, "/".join(sizes), list(sizes.values()), checksums))
+        for prefix, found in _walk(str(folder), "", follow_links=False):
+            if sizes := {name: size for name, size in found.items() if not only or only.search(prefix + name)}:
+                checksums = {name: _checksum(folder / prefix / name) for name in sizes if name.endswith(INDEXES)}
+                listings.append(_Listing(prefix, "/".join(sizes), list(sizes.values()), checksums))
         return cls(listings)
 
     @classmethod
@@ -82,6 +99,19 @@ class Inventory:
         parts = ((folder, listing) for listing in self.listings)
         found = parallel_map(_damaged, parts, lambda part: CHUNK_BYTES * len(part[1].sizes) // PART)
         return sorted(name for names in found for name in names)
+
+    def remove_from(self, folder: Path, keep: Collection[str] = ()) -> list[str]:
+        """Delete the listed files but for `keep`, and then empty folders. Returns what is left. No link is followed."""
+        if folder.is_symlink() or not folder.is_dir():
+            return []
+        present = file_sizes(folder, follow_links=False).keys()
+        ours = {name for name, _ in self}.difference(keep)
+        for name in present & ours:
+            (folder / name).unlink()
+        for place, _, _ in os.walk(folder, topdown=False):
+            with suppress(OSError):  # it is not empty
+                Path(place).rmdir()
+        return sorted(present - ours)
 
     def __iter__(self) -> Iterator[tuple[str, int]]:
         """Each file's relative path and size."""
@@ -113,8 +143,8 @@ def _checksum(file: Path) -> int:
     return zlib.crc32(file.read_bytes())
 
 
-# Each folder has one byte of this file beside it, which its users lock. So a sweep of any size needs one descriptor,
-# and the system lets go when it ends, however it ends.
+# A process that uses a folder locks one byte of this file beside it. So a sweep of any size needs one descriptor, and
+# the system releases the locks however the process ends.
 _LOCKS = ".in-use"
 _MOST_OPEN = 48
 
@@ -122,7 +152,7 @@ _open: dict[tuple[int, int], int] = {}  # descriptors, by device and inode. Clos
 
 
 def hold(folder: Path) -> None:
-    """Until this process ends. It waits while the folder is being removed."""
+    """Keep `cache prune` from the folder until this process ends. It waits while the folder is being removed."""
     with suppress(OSError):  # where nothing can be written or locked, nothing can be pruned
         folder.parent.mkdir(parents=True, exist_ok=True)
         file = folder.with_name(_LOCKS)
@@ -137,7 +167,7 @@ def hold(folder: Path) -> None:
 
 
 @contextmanager
-def alone(folder: Path) -> Iterator[bool]:
+def exclusively(folder: Path) -> Iterator[bool]:
     """Whether no other process holds it. If so, none can begin to until the block ends."""
     with io.FileIO(folder.with_name(_LOCKS), "a") as file:
         try:
@@ -149,33 +179,26 @@ def alone(folder: Path) -> Iterator[bool]:
         yield is_free
 
 
-def record(folder: Path, made_from: Mapping[str, object]) -> None:
-    with suppress(OSError):  # a shared data_dir may be read-only
-        record_of(folder).write_text(json.dumps(made_from, default=str), encoding="utf-8")
-
-
-def record_of(folder: Path) -> Path:
-    """Its time is that of the last use."""
-    return folder.with_name(f"{folder.name}.source")
-
-
-def made_from(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(record_of(folder).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
 def _byte_of(folder: Path) -> int:
     return int.from_bytes(hashlib.sha256(os.fsencode(folder.name)).digest()[:4]) >> 1  # old NFS has 31 bits
 
 
-log = logging.getLogger(__name__)
+def inventory_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.inventory")
 
 
-def digest(*parts: object) -> str:
-    """A short, stable name for JSON-like values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def record_of(folder: Path) -> Path:
+    """The file that says what the folder was made from. Its mtime is the time of the last use."""
+    return folder.with_name(f"{folder.name}.source")
+
+
+def made_from(folder: Path) -> dict[str, Any]:
+    """Empty if there is no record, or it is another folder's and was copied along with it."""
+    try:
+        record = dict(json.loads(record_of(folder).read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
+    return record if record.pop("folder", folder.name) == folder.name else {}
 
 
 def locked(path: Path) -> AbstractContextManager[object]:
@@ -210,12 +233,14 @@ def build_intact(
     """
     hold(folder)
     inventory = _intact(folder, build)
-    record(folder, made_from or {})
+    with suppress(OSError):  # a shared data_dir may be read-only
+        record = {**(made_from or {}), "folder": folder.name}
+        record_of(folder).write_text(json.dumps(record, default=str), encoding="utf-8")
     return inventory
 
 
 def _intact(folder: Path, build: Callable[[Path], object]) -> Inventory:
-    file = folder.with_name(f"{folder.name}.inventory")  # beside it, where no library meets it
+    file = inventory_of(folder)
 
     def build_and_list(partial: Path) -> None:
         build(partial)
@@ -225,15 +250,12 @@ def _intact(folder: Path, build: Callable[[Path], object]) -> Inventory:
         return inventory
     with locked(folder):
         inventory = Inventory.load(file)  # another run may have built it meanwhile
-        if folder.is_dir():
-            damaged = inventory.damaged(folder) if inventory else None
-            if inventory and not damaged:
+        if inventory and folder.is_dir():
+            if not (damaged := inventory.damaged(folder)):
                 return inventory
-            if damaged:
-                others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
-                log.warning("Building %s again. Missing or changed: %s%s.", folder, damaged[0], others)
-            else:
-                log.warning("Building %s again: it has no inventory to be checked against.", folder)
+            others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
+            log.warning("Building %s again. Missing or changed: %s%s.", folder, damaged[0], others)
+            inventory.remove_from(folder)  # first, since its space may be needed
         _build(folder, build_and_list)
         if inventory := Inventory.load(file):
             return inventory
@@ -241,11 +263,15 @@ def _intact(folder: Path, build: Callable[[Path], object]) -> Inventory:
 
 
 def _build(folder: Path, build: Callable[[Path], object]) -> None:
-    partial = folder.with_name(f"{folder.name}.partial")
+    token = secrets.token_hex(4)
     try:
-        shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
-        if folder.exists():  # a damaged one: its space may be needed
-            shutil.rmtree(folder.rename(partial))
+        with suppress(OSError):  # left by a builder that was killed, perhaps another user's
+            remove_unfinished(folder)
+        if os.path.lexists(folder):
+            aside = folder.rename(folder.with_name(f"{folder.name}.{token}.kept"))
+            log.warning("Moved what loaderbench cannot prove that it wrote to %s: delete it if it is not yours.", aside)
+        _token_file(folder).write_text(token)
+        partial = _partial(folder, token)
         partial.mkdir()
         build(partial)
         partial.rename(folder)
@@ -254,7 +280,31 @@ def _build(folder: Path, build: Callable[[Path], object]) -> None:
             raise UsageError(f"The disk under {folder.parent} is full: free space or set data_dir.") from None
         raise
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        with suppress(OSError):
+            remove_unfinished(folder)
+
+
+def unfinished(folder: Path) -> Path | None:
+    """Where a build of `folder` is writing, or was when it was killed."""
+    with suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]+", token := _token_file(folder).read_text()):
+            return _partial(folder, token)
+    return None
+
+
+def remove_unfinished(folder: Path) -> None:
+    """It has no inventory yet. Its random name, which we recorded, is the proof that it is ours."""
+    if (partial := unfinished(folder)) and partial.is_dir() and not partial.is_symlink():
+        shutil.rmtree(partial)
+    _token_file(folder).unlink(missing_ok=True)
+
+
+def _token_file(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.building")
+
+
+def _partial(folder: Path, token: str) -> Path:
+    return folder.with_name(f"{folder.name}.{token}.partial")
 
 
 def require_space(folder: Path, nbytes: int, purpose: str, remedy: str) -> None:
@@ -262,6 +312,6 @@ def require_space(folder: Path, nbytes: int, purpose: str, remedy: str) -> None:
     free = shutil.disk_usage(folder).free
     if nbytes > free:
         raise UsageError(
-            f"{purpose} needs about {nbytes / 1e9:,.2f} GB, but {folder.parent} has {free / 1e9:,.2f} GB free: "
+            f"{purpose} needs about {byte_size(nbytes)}, but {folder.parent} has {byte_size(free)} free: "
             f"set data_dir to a larger disk, or {remedy}."
         )

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -21,8 +21,23 @@ class StoreError(OSError):
     """An object could not be fetched, which says nothing of its content."""
 
 
+class ArchivedError(StoreError):
+    """An object is in Glacier, Deep Archive or an archive tier of Intelligent-Tiering."""
+
+
 def is_loopback(endpoint: str | None) -> bool:
     return urlsplit(endpoint or "").hostname in LOOPBACK
+
+
+def users_proxy(url: str) -> str | None:
+    """The proxy through which the environment sends requests for `url`."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or is_loopback(url) or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 @dataclass(frozen=True)
@@ -37,8 +52,10 @@ class S3Access:
     bucket: str | None = None
     addressing_style: str | None = None  # path or virtual, where the profile says so
     ca_bundle: str | None = None
-    renews: bool = False  # the keys are temporary, and whoever can is to get its own from `profile` as they expire
-    profile: str | None = None  # only in a training run: a trial is handed its keys
+    renews: bool = False  # the keys are temporary, and new ones come from `profile`: see `current`
+    profile: str | None = None  # only in a training run, since a trial is handed its keys
+    anonymous: bool = False  # requests are not signed, and the keys are empty
+    requester_pays: bool = False  # requests carry `x-amz-request-payer: requester`
 
     @property
     def is_path_style(self) -> bool:
@@ -53,6 +70,13 @@ class S3Access:
         pid = os.getpid()
         with _locks.setdefault(pid, threading.Lock()):
             return _client(self, attempts, pid)
+
+    def current(self) -> "S3Access":
+        """With keys that are good now, for a library that cannot renew them itself. Cheap enough for every batch."""
+        if not self.renews:
+            return self
+        keys = _renewing_keys(self.profile, self.region, os.getpid()).get_frozen_credentials()
+        return replace(self, access_key=keys.access_key, secret_key=keys.secret_key, token=keys.token, renews=False)
 
     def environment(self) -> dict[str, str]:
         """The same access, for libraries that read it from the environment."""
@@ -79,8 +103,16 @@ def _client(access: S3Access, attempts: int, pid: int) -> Any:
     return _new_client(access, attempts)
 
 
+@cache
+def _renewing_keys(profile: str | None, region: str, pid: int) -> Any:
+    import boto3
+
+    return boto3.Session(region_name=region, profile_name=profile).get_credentials()
+
+
 def _new_client(access: S3Access, attempts: int) -> Any:
     import boto3
+    from botocore import UNSIGNED
     from botocore.config import Config
 
     # Many compatible stores reject the checksums that boto3 has added to every upload since 1.36.
@@ -90,6 +122,7 @@ def _new_client(access: S3Access, attempts: int) -> Any:
         connect_timeout=10,
         read_timeout=30,
         max_pool_connections=64,
+        signature_version=UNSIGNED if access.anonymous else None,
         s3={"addressing_style": "path" if access.is_path_style else access.addressing_style or "auto"},
         ignore_configured_endpoint_urls=True,  # the default profile's is not the chosen one's
         proxies={} if is_loopback(access.endpoint) else None,
@@ -99,7 +132,15 @@ def _new_client(access: S3Access, attempts: int) -> Any:
         session = boto3.Session(region_name=access.region, profile_name=access.profile)
     else:
         session = boto3.Session(access.access_key, access.secret_key, access.token, access.region)
-    return session.client("s3", endpoint_url=access.endpoint, verify=access.ca_bundle, config=config)
+    client = session.client("s3", endpoint_url=access.endpoint, verify=access.ca_bundle, config=config)
+    if access.requester_pays:
+        client.meta.events.register("before-call.s3", _agree_to_pay)
+    return client
+
+
+def _agree_to_pay(params: dict[str, Any], **_: object) -> None:
+    """What `RequestPayer="requester"` does, for every operation of a client."""
+    params["headers"]["x-amz-request-payer"] = "requester"
 
 
 @cache
@@ -122,32 +163,62 @@ def _aws_urls(access: S3Access) -> set[str]:
 
 @dataclass(frozen=True)
 class Location:
-    """`root` is a folder's path, or `s3://bucket/prefix` when `s3` is given. Keys are relative to it."""
+    """The folder or prefix that holds a library's files.
+
+    Attributes:
+        root: A folder's path, or `s3://bucket/prefix` when `s3` is given.
+        s3: The way into the store, or None on a disk.
+    """
 
     root: str
     s3: S3Access | None = None
 
     def url(self, key: str) -> str:
+        """A file's path, or its `s3://` URL.
+
+        Args:
+            key: The file's path relative to `root`.
+        """
         return f"{self.root}/{key}"
 
     def bucket_and_key(self, key: str) -> tuple[str, str]:
+        """The bucket, and the object's whole key in it.
+
+        Args:
+            key: The file's path relative to `root`.
+        """
         return split_url(self.url(key))
 
     def open(self, key: str) -> IO[bytes]:
-        """A file to read from start to end. From a store it streams, in one request."""
+        """A file to read from start to end. From a store it streams, in one request.
+
+        Args:
+            key: The file's path relative to `root`.
+        """
         if self.s3 is None:
             return Path(self.url(key)).open("rb")
         download = _Download(self.s3, self.url(key))
         return io.BufferedReader(S3File(lambda _, most: download.read(most), on_close=download.close), 2**16)
 
     def read(self, key: str) -> bytes:
+        """All of a file's bytes.
+
+        Args:
+            key: The file's path relative to `root`.
+        """
         if self.s3:
             return _Download(self.s3, self.url(key)).read_all()
         with io.FileIO(self.url(key)) as file:  # a Path and a buffer would cost 10 µs
             return file.read()
 
     def read_range(self, key: str, start: int, length: int) -> bytes:
-        """Just these bytes of a file, in one request."""
+        """Just these bytes of a file, in one request.
+
+        Args:
+            key: The file's path relative to `root`.
+            start: The offset of the first byte.
+            length: How many bytes. If the file has fewer, `OSError` is raised.
+        """
         if not length:  # HTTP has no empty range
             return b""
         if self.s3:
@@ -253,6 +324,11 @@ class _Download:
             return self.client.get_object(Bucket=bucket, Key=key, **options)
         except Exception as error:
             # boto3's errors cannot be pickled, so a worker would lose them, and hang or end its epoch early.
+            if isinstance(error, self.client.exceptions.InvalidObjectState):
+                raise ArchivedError(
+                    f"{self.url} is archived, and cannot be read until it is restored: "
+                    "use `aws s3api restore-object`, or S3 Batch Operations for many."
+                ) from error
             raise StoreError(f"Cannot read {self.url}: {error}") from error
 
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from platformdirs import user_cache_path
 
 from loaderbench.errors import UsageError
+from loaderbench.formatting import byte_size, counted, listed
 
 if TYPE_CHECKING:
-    from loaderbench.storage.cache_entries import Holding
+    from loaderbench.storage.cache_entries import CacheEntry
 
 _DAY_S = 86_400
 
@@ -38,9 +39,11 @@ def main(argv: list[str]) -> int:
     data_dir = Path(value).expanduser().resolve()
     if parsed.key and not data_dir.is_dir():
         raise UsageError(f"There is no folder {data_dir}: correct data_dir.")
-    from loaderbench.storage.cache_entries import holdings
+    from loaderbench.storage.cache_entries import cache_entries, unproven
 
-    found = holdings(data_dir)
+    found = cache_entries(data_dir)
+    if names := [str(folder.relative_to(data_dir)) for folder in unproven(data_dir, found)]:
+        print(f"Left alone, with no proof that loaderbench made them: {listed(names, 10)}.", file=sys.stderr)
     if parsed.action == "list":
         _list(found, data_dir)
         return 0
@@ -50,47 +53,44 @@ def main(argv: list[str]) -> int:
     return _prune(unwanted, data_dir, parsed.dry_run)
 
 
-def _list(found: list["Holding"], data_dir: Path) -> None:
+def _list(found: list["CacheEntry"], data_dir: Path) -> None:
     from loaderbench.report.table import tabulated
 
     rows = [("kind", "size", "last use", "state", "source", "folder")]
     for one in sorted(found, key=lambda one: -one.last_use):
         used = datetime.fromtimestamp(one.last_use).strftime("%Y-%m-%d %H:%M")
-        rows.append((one.kind, _size(one.nbytes), used, _state(one), one.source, str(one.folder.relative_to(data_dir))))
+        rows.append(
+            (one.kind, byte_size(one.nbytes), used, _state(one), one.source, str(one.path.relative_to(data_dir)))
+        )
     if found:
         print(*map(str.rstrip, tabulated(rows)), "", sep="\n")
     stale = sum(one.nbytes for one in found if one.is_stale)
-    hint = f", of which {_size(stale)} is stale: `loaderbench cache prune` removes that" if stale else ""
-    print(f"{data_dir} holds {_size(sum(one.nbytes for one in found))}{hint}.")
+    hint = f", of which {byte_size(stale)} is stale: `loaderbench cache prune` removes that" if stale else ""
+    print(f"{data_dir} holds {byte_size(sum(one.nbytes for one in found))}{hint}.")
 
 
-def _state(holding: "Holding") -> str:
-    state = {True: "stale", False: "current", None: "unknown"}[holding.is_stale]
-    state += f" ({holding.why})" if holding.why else ""
-    if holding.kind != "download":
-        with suppress(OSError), holding.alone() as is_free:
-            state += "" if is_free else ", in use"
+def _state(entry: "CacheEntry") -> str:
+    state = {True: "stale", False: "current", None: "unknown"}[entry.is_stale]
+    state += f" ({entry.why})" if entry.why else ""
+    with suppress(OSError), entry.exclusively() as is_free:
+        state += "" if is_free else ", in use"
     return state
 
 
-def _prune(unwanted: list["Holding"], data_dir: Path, is_dry: bool) -> int:
+def _prune(unwanted: list["CacheEntry"], data_dir: Path, is_dry: bool) -> int:
     freed = failures = 0
     for one in unwanted:
-        what = f"{one.folder.relative_to(data_dir)} ({_size(one.nbytes)}, {one.source})"
+        what = f"{one.path.relative_to(data_dir)} ({byte_size(one.nbytes)}, {one.source})"
         try:
-            with one.alone() as is_free:
-                if is_free and not is_dry:
-                    one.remove()
+            with one.exclusively() as is_free:
+                kept = one.remove() if is_free and not is_dry else []
         except OSError as error:
             print(f"Cannot remove {what}: {error.strerror}.", file=sys.stderr)
             failures += 1
             continue
         freed += one.nbytes * is_free
+        if kept:
+            what += f", except for {counted(len(kept), 'file')} that loaderbench did not write: {listed(kept)}"
         print(f"{'Would remove' if is_dry else 'Removed'} {what}" if is_free else f"Kept {what}, which is in use")
-    print(f"{'Would free' if is_dry else 'Freed'} {_size(freed)} in {data_dir}.")
+    print(f"{'Would free' if is_dry else 'Freed'} {byte_size(freed)} in {data_dir}.")
     return int(bool(failures))
-
-
-def _size(nbytes: int) -> str:
-    unit, scale = next((each for each in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if nbytes >= each[1]), ("kB", 1e3))
-    return f"{nbytes / scale:.1f} {unit}"

@@ -1,25 +1,30 @@
 """The way from one trial to its data, and what was seen along it."""
 
 import json
-import os
 import subprocess
 import sys
-import threading
-import time
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from loaderbench.cores import usable_cores
 from loaderbench.datasets.location import Location
+from loaderbench.formatting import byte_size
+from loaderbench.processes import end_session
 from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.storage import relay
 from loaderbench.storage.access import StorageError
+from loaderbench.storage.counters import ByteCounter
 from loaderbench.storage.minio import Server
 from loaderbench.storage.relay import Counts, Shape
+
+CACHE_TOLERANCE = 0.05
+OTHER_TRAFFIC = 0.05  # of the bytes that an interface counted
+BUSY_PROXY = 0.8  # of the one core that it can use
+BUSY_MACHINE = 0.25  # of all cores, for server and proxy together
+SHORTEST_S = 0.5  # over less traffic than this, shares of CPU time are noise
 
 
 class Proxy:
@@ -51,62 +56,22 @@ class Proxy:
         return None
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self.process:
-            self.process.kill()
-
-
-INTERVAL_S = 0.02
-SECTOR = 512  # in the kernel's statistics, whatever the disk's own
-CACHE_TOLERANCE = 0.05
-BUSY_PROXY = 0.8  # of the one core that it can use
-BUSY_MACHINE = 0.25  # of all cores, for server and proxy together
-SHORTEST_S = 0.5  # over less traffic than this, shares of CPU time are noise
-
-
-class DiskReads:
-    """Follows how much is read from the disk beneath a folder, by any process."""
-
-    def __init__(self, statistics: Path) -> None:
-        self._descriptor = os.open(statistics, os.O_RDONLY)
-        self.timeline = [self._read()]  # time.monotonic(), and bytes read by then
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
-
-    @classmethod
-    def beneath(cls, folder: Path) -> "DiskReads | None":
-        """None where no single block device holds the folder, as on a network or overlay file system."""
-        device = folder.stat().st_dev
-        try:
-            return cls(Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat"))
-        except OSError:
-            return None
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join()
-        os.close(self._descriptor)
-
-    def _follow(self) -> None:
-        while not self._closing.wait(INTERVAL_S):
-            if (point := self._read())[1] != self.timeline[-1][1]:
-                self.timeline.append(point)
-
-    def _read(self) -> tuple[float, int]:
-        return time.monotonic(), int(os.pread(self._descriptor, 256, 0).split()[2]) * SECTOR
+        end_session(self.process)
 
 
 @dataclass
 class Link:
-    """Ask it once the trial has ended: the first question fixes the counts."""
+    """Query it only after the trial: the first query fixes the counts."""
 
     location: Location
     cache: str
     cached_share: float | None = None
-    disk: DiskReads | None = None
+    disk: ByteCounter | None = None
     server: Server | None = None
     proxy: Proxy | None = None
     shape: Shape | None = None
+    interface: ByteCounter | None = None  # for a store with no proxy before it
+    have_keys_expired: Callable[[], bool] = lambda: False
     _counts: Counts | None = field(default=None, init=False)
     _server_cpu_s: float | None = field(default=None, init=False)
     _is_settled: bool = field(default=False, init=False)
@@ -117,6 +82,8 @@ class Link:
     def settle(self) -> Counts | None:
         if not self._is_settled:
             self._is_settled = True
+            if self.interface:
+                self.interface.close()
             self._counts = self.proxy.counts() if self.proxy else None
             if self.server and self._server_cpu_before is not None and (now := self.server.cpu_s()) is not None:
                 self._server_cpu_s = now - self._server_cpu_before
@@ -124,14 +91,13 @@ class Link:
 
     def fetched(self, start: float, end: float) -> int | None:
         """Bytes that came from storage between two instants of time.monotonic(), or None if they were not counted."""
-        source = self.settle() or self.disk
+        source = self.settle() or self.interface or self.disk
         if source is None:
             return None
-        floor = self.disk.timeline[0][1] if self.disk else 0
 
         def total_by(instant: float) -> int:
             passed = bisect_right(source.timeline, instant, key=lambda point: point[0])
-            return source.timeline[passed - 1][1] if passed else floor
+            return source.timeline[passed - 1][1] if passed else 0
 
         return total_by(end) - total_by(start)
 
@@ -141,6 +107,8 @@ class Link:
             metrics["cached_share"] = self.cached_share
         if self._server_cpu_s is not None:
             metrics["server_cpu_s"] = self._server_cpu_s
+        if self.interface:
+            metrics["transferred_mb"] = self.interface.timeline[-1][1] / 1e6
         if counts:
             metrics["requests"] = counts.requests
             metrics["transferred_mb"] = counts.timeline[-1][1] / 1e6 if counts.timeline else 0.0
@@ -151,7 +119,7 @@ class Link:
 
     def warnings(self) -> list[CodedWarning]:
         counts = self.settle()
-        warnings = list(self._cache_warnings())
+        warnings = [*self._cache_warnings(), *self._interface_warnings()]
         if counts and counts.requests and counts.timeline:
             warnings += [*self._load_warnings(counts), *self._link_warnings(counts)]
         if (self.server and self.server.death()) or (self.proxy and (counts is None or counts.unreachable)):
@@ -166,6 +134,11 @@ class Link:
             causes.append(f"the MinIO server died ({death})")
         if self.proxy and counts is None:
             causes.append("the proxy died")
+        if self.have_keys_expired():
+            causes.append(
+                "the temporary keys have expired, so sign in again, and for a long trial use keys that last longer, "
+                "as with a profile's duration_seconds"
+            )
         if counts:
             causes += [f"{times} of the connections to it failed ({why})" for why, times in counts.unreachable.items()]
             causes += [
@@ -194,6 +167,16 @@ class Link:
                 f"{share:.0%} of the data stayed in memory despite cache=cold: "
                 "set data_dir to a real disk, and close programs that use the files",
             )
+
+    def _interface_warnings(self) -> Iterator[tuple[str, str]]:
+        if self.interface:
+            (began, _), (ended, total) = self.interface.timeline[0], self.interface.timeline[-1]
+            if self.interface.idle_rate * (ended - began) > OTHER_TRAFFIC * total:
+                yield (
+                    "other_traffic",
+                    f"Other programs were receiving {byte_size(self.interface.idle_rate)}/s before the trial, "
+                    "and transferred_mb includes their share: close them, and measure again",
+                )
 
     def _load_warnings(self, counts: Counts) -> Iterator[tuple[str, str]]:
         seconds = counts.timeline[-1][0] - counts.timeline[0][0]

@@ -50,7 +50,9 @@ class Pages:
         return cls(Path(origin.root), {manifest.key(id): size for id, size in enumerate(manifest.nbytes.tolist())})
 
     def warm(self) -> float | None:
-        if sum(size for _, size in self.files) >= available_memory():  # a look at each of millions would take long
+        if (
+            sum(size for _, size in self.files) >= available_memory()
+        ):  # it cannot fit, and checking millions of files is slow
             return cached_share(self._spots())
         # Memory pressure evicts widely, so a spot check notices it at a fraction of the cost.
         if self._was_warm and cached_share(self._spots()) == 1:

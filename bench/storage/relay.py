@@ -1,4 +1,4 @@
-"""The proxy's process: passes bytes on unchanged, so that signatures stay valid, but late and paced, and counts them.
+"""The proxy: passes bytes on unchanged, so that signatures stay valid, delays and paces them, and counts them.
 
 It runs as a script on the standard library alone. It prints its port, answers each line of its input with its
 counts, and ends when that input closes, however its parent ended.
@@ -48,9 +48,9 @@ class Shape:
 class Counts:
     requests: int = 0
     asked_s: float = 0.0  # the requests' round trips as drawn
-    held_s: float = 0.0  # and as they turned out
+    held_s: float = 0.0  # the same round trips as measured
     server_s: float = 0.0  # from each request to the first byte of its reply
-    handshake_s: float | None = None  # the quickest with the server: the round trip that the link had anyway
+    handshake_s: float | None = None  # the quickest one with the server, taken as the real link's round trip
     statuses: dict[str, int] = field(default_factory=dict)
     unreachable: dict[str, int] = field(default_factory=dict)  # connections to the server that failed, by cause
     timeline: list[tuple[float, int]] = field(default_factory=list)  # time.monotonic(), and bytes delivered by then
@@ -89,7 +89,7 @@ class Relay:
                 client, _ = listener.accept()
                 threading.Thread(target=self.connect, args=(client,), daemon=True).start()
         finally:
-            os._exit(1)  # out of files or threads: a proxy that is gone fails the trial, a deaf one would hang it
+            os._exit(1)  # out of files or threads: exit, or the trial would hang instead of failing
 
     def connect(self, client: socket.socket) -> None:
         with client:
@@ -164,7 +164,7 @@ class Connection:
         ending = socket.SHUT_RDWR
         with suppress(OSError):
             self.pass_requests()
-            ending = socket.SHUT_WR  # the client has said all, and may still be listening
+            ending = socket.SHUT_WR  # the client has finished sending, and may still be reading
         with suppress(OSError):
             self.server.shutdown(ending)
         replies.join()

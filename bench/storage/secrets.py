@@ -14,7 +14,7 @@ VARIABLES = {
     "token": "LOADERBENCH_SESSION_TOKEN",
 }
 MASK = "***"
-SHORTEST = 6  # masking anything shorter would riddle ordinary words
+SHORTEST = 6  # masking anything shorter would also hit ordinary words
 FRAGMENT = 2 * SHORTEST  # so much of a secret is masked even where a library has cut off the rest
 
 SECRET_NAME = re.compile(r"(SECRET|TOKEN|PASSWORD|(SECRET|ACCESS|API)_KEY|ACCESS_KEY_ID)$", re.IGNORECASE)

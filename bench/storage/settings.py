@@ -13,6 +13,7 @@ from loaderbench.storage.relay import Shape
 from loaderbench.storage.secrets import scrub
 
 OWN_BUCKET = "loaderbench"
+_ACCESS_KNOBS = ("endpoint", "profile", "region", "anonymous", "requester_pays")
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,12 @@ class Store:
     profile: str | None
     region: str | None
     is_source: bool = False  # it holds the user's data, and is only read
+    anonymous: bool = False
+    requester_pays: bool = False
 
     @property
     def is_ours(self) -> bool:
+        """Whether it is the MinIO that loaderbench starts."""
         return self.name == "minio" and self.endpoint is None
 
     @property
@@ -42,16 +46,16 @@ class Store:
 
 
 def where_trials_read(storage: Choice, dataset: Choice) -> Choice:
-    """A row's `storage` is where its trial read from, whichever option brought the way to `dataset.path`."""
+    """A row's `storage` is where its trial read from, whichever option gave the access to `dataset.path`."""
     if not is_url(dataset.knobs.get("path") or ""):
         return Choice("local") if storage.name == "local" else storage
-    way = {knob: storage.knobs.get(knob) for knob in ("endpoint", "profile", "region")}
+    access = {knob: storage.knobs.get(knob) for knob in _ACCESS_KNOBS}
     if dataset.knobs.get("in_place"):
         name = "s3" if storage.name == "local" else storage.name
-        return Choice(name, {"url": None, **way, "count": storage.knobs.get("count", True)})
+        return Choice(name, {"url": None, **access, "count": storage.knobs.get("count", True)})
     # A server that has the user's data is written to only at a `storage.url`.
-    is_ours = storage.name == "minio" and not way["endpoint"]
-    return storage if is_ours or storage.knobs.get("url") else Choice("local", way)
+    is_ours = storage.name == "minio" and not access["endpoint"]
+    return storage if is_ours or storage.knobs.get("url") else Choice("local", access)
 
 
 def read_source(config: Config) -> Store | None:
@@ -68,7 +72,12 @@ def read_source(config: Config) -> Store | None:
 
 def store_of_trials(config: Config) -> Store | None:
     """None for the local disk."""
-    return read_source(config) if config.in_place else read_store(config.storage)
+    source = read_source(config)
+    if config.in_place:
+        return source
+    store = read_store(config.storage)
+    # With a source, these two knobs describe its bucket, and not the one that we upload to.
+    return replace(store, anonymous=False, requester_pays=False) if source and store else store
 
 
 def read_store(storage: Choice) -> Store | None:
@@ -90,7 +99,11 @@ def read_store(storage: Choice) -> Store | None:
     if region is not None and not re.fullmatch(r"[A-Za-z0-9]+(-[A-Za-z0-9]+)*", region):
         raise UsageError(f"storage.region must look like us-east-1, not {region!r}.")
     prefix = "".join(f"{part}/" for part in parts)
-    return Store(storage.name, place[1], prefix, endpoint and _endpoint(endpoint), profile, region)
+    anonymous, pays = (bool(storage.knobs.get(knob)) for knob in ("anonymous", "requester_pays"))
+    if anonymous and pays:
+        raise UsageError("A requester-pays bucket must know whom to bill: leave out storage.anonymous.")
+    endpoint = endpoint and _endpoint(endpoint)
+    return Store(storage.name, place[1], prefix, endpoint, profile, region, anonymous=anonymous, requester_pays=pays)
 
 
 def read_shape(network: Choice) -> Shape | None:

@@ -2,62 +2,33 @@
 
 import logging
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
-from urllib.parse import urlsplit
 
-from loaderbench.console import console
 from loaderbench.datasets import catalog
 from loaderbench.datasets.cache import digest
-from loaderbench.datasets.location import Location, Origin, S3Access, is_loopback
+from loaderbench.datasets.location import Location, Origin, S3Access, users_proxy
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.sources.bucket import Bucket
 from loaderbench.errors import UsageError
 from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.settings import Config
 from loaderbench.storage.access import Credentials, StorageError, explained, given_keys
-from loaderbench.storage.link import DiskReads, Link, Proxy
+from loaderbench.storage.counters import ByteCounter, count_disk_reads, count_received, interface_to
+from loaderbench.storage.link import Link, Proxy
 from loaderbench.storage.minio import Server
 from loaderbench.storage.pagecache import Pages, require_eviction
 from loaderbench.storage.relay import Shape
 from loaderbench.storage.settings import Store, read_shape, read_source, store_of_trials
-from loaderbench.storage.upload import open_bucket, place_of, upload
+from loaderbench.storage.upload import confirm_upload, open_bucket, upload
+
+__all__ = ["Link", "Sources", "StorageError", "Stores", "check_storage"]
 
 log = logging.getLogger(__name__)
-
-
-def confirm_upload(store: Store, strangers: list[str], nbytes: int, may_ask: bool) -> None:
-    """Without a terminal it only warns, so that a script goes on."""
-    log.warning(
-        "storage.url is written to: %.1f MB are about to be uploaded to %s, beside objects that are not loaderbench's, "
-        "such as %s. To measure the data that is there, leave out storage.url, and set dataset=folder, shards or "
-        "parquet with dataset.path=%s",
-        nbytes / 1e6,
-        store.url,
-        strangers[0],
-        store.url.rstrip("/"),
-    )
-    if may_ask and _has_terminal():
-        console.print("Upload there? [y/N] ", end="")
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise UsageError("Nothing was uploaded: use dataset.path to read, or an empty prefix as storage.url.")
-
-
-def _has_terminal() -> bool:
-    """A background job that read from it would be stopped."""
-    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or torchrun_size():
-        return False
-    with suppress(OSError):  # it is not this process's controlling terminal, so it cannot stop it
-        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
-    return True
-
-
-__all__ = ["Link", "StorageError", "Stores", "check_storage"]
 
 
 def check_storage(config: Config) -> None:
@@ -87,7 +58,7 @@ class Stores:
         self._credentials: dict[Store, Credentials] = {}
         self._copies: dict[tuple[Store, Path], str] = {}
         self._wrong_keys: dict[Store, str] = {}
-        self._strangers: dict[Store, list[str]] = {}
+        self._unknown_files: dict[Store, list[str]] = {}
         self._pages: dict[Path, Pages] = {}
         self._built: dict[Path, int] = {}
 
@@ -98,7 +69,7 @@ class Stores:
         self.stop_server()
 
     def place(self, config: Config, folder: Path, origin: Origin | None = None) -> Location:
-        """Where the folder's contents, or its `origin`, can be read. Call it before each trial: keys expire."""
+        """Where the folder's contents, or its `origin`, can be read. It uploads what is missing."""
         store = store_of_trials(config)
         if config.cache == "cold" and (store is None or store.is_ours):
             require_eviction()
@@ -116,6 +87,7 @@ class Stores:
                 self._copies[store, folder] = upload(
                     folder, store, renew, self._server if store.is_ours else None, partial(self._confirm, store)
                 )
+                access = access if store.is_ours else self._their_access(store)  # an upload may take hours
         except StorageError as error:
             if store.is_ours and self._server and (death := self._server.death()):
                 raise StorageError(f"The MinIO server died during the upload ({death}).") from None
@@ -128,28 +100,26 @@ class Stores:
 
     @contextmanager
     def link(self, config: Config, folder: Path, location: Location) -> Iterator[Link]:
-        """Around one trial: sets the cache's state, and puts a fresh proxy before the store."""
+        """Around one trial: sets the cache's state, renews the keys, and counts what comes from the store."""
         store, shape = store_of_trials(config), read_shape(config.network)
         server = self._server if store and store.is_ours else None
-        share = disk = proxy = None
+        link = Link(location, config.cache, server=server, shape=shape)
         with ExitStack() as stack:
             if store is None:
-                share = self._set_cache(config.cache, folder, config.in_place)
-                if config.cache == "cold" and (disk := DiskReads.beneath(Path(location.root))):
-                    stack.callback(disk.close)
+                link.cached_share = self._set_cache(config.cache, folder, config.in_place)
+                link.disk = count_disk_reads(Path(location.root)) if config.cache == "cold" else None
             elif server:
-                share = self._set_cache(config.cache, server.objects / location.root.removeprefix("s3://"))
-            access = location.s3
-            is_wanted = shape or config.storage.knobs.get("count", True)
-            if access and shape and access.addressing_style == "virtual":
-                raise StorageError(
-                    f"network={config.network.name} needs path-style addressing, and the profile's is virtual: "
-                    "change its addressing_style, or use network=direct."
+                link.cached_share = self._set_cache(config.cache, server.objects / location.root.removeprefix("s3://"))
+            if store and location.s3:
+                access = self._credentials[store].access_for_trial() if store in self._credentials else location.s3
+                link.have_keys_expired = partial(_have_expired, store, access)
+                link.proxy = _proxy(config, access, shape)
+                link.interface = None if link.proxy else _interface_counter(config, access)
+                link.location = replace(
+                    location, s3=replace(access, endpoint=link.proxy.endpoint) if link.proxy else access
                 )
-            if access and access.endpoint and is_wanted and access.is_path_style and _can_relay(access.endpoint):
-                proxy = stack.enter_context(closing(Proxy(access.endpoint, shape or Shape(), config.seed)))
-                location = replace(location, s3=replace(access, endpoint=proxy.endpoint))
-            link = Link(location, config.cache, share, disk, server, proxy, shape)
+            for opened in filter(None, [link.disk, link.proxy, link.interface]):
+                stack.callback(opened.close)
             yield link
             link.settle()
 
@@ -165,16 +135,24 @@ class Stores:
     def _their_access(self, store: Store) -> S3Access:
         if store not in self._credentials:
             credentials = Credentials(store)
-            credentials.region, strangers = open_bucket(store, credentials.access())
-            self._strangers.setdefault(store, strangers)
+            credentials.region, unknown_files = open_bucket(store, credentials.access())
+            self._unknown_files.setdefault(store, unknown_files)
             self._credentials[store] = credentials
         credentials = self._credentials[store]
-        return credentials.lasting_access() if self.for_training else credentials.access()
+        access = credentials.lasting_access() if self.for_training else credentials.access()
+        if self.for_training and access.token and not access.renews:
+            log.warning(
+                "The keys for %s are temporary and cannot be renewed, so reading fails when they expire: "
+                "use a role, SSO or a credential_process, through storage.profile.",
+                store.url,
+                extra={"once": True},
+            )
+        return access
 
     def _confirm(self, store: Store, nbytes: int) -> None:
-        if strangers := self._strangers.get(store):
-            confirm_upload(store, strangers, nbytes, may_ask=not self.for_training)
-            self._strangers[store] = []
+        if unknown_files := self._unknown_files.get(store):
+            confirm_upload(store, unknown_files, nbytes, may_ask=not self.for_training)
+            self._unknown_files[store] = []
 
     def _notice_rebuilding(self, folder: Path) -> None:
         """Some libraries name their files anew each time, so what is known of an earlier build is dropped."""
@@ -202,13 +180,45 @@ class Stores:
             raise StorageError(f"Cannot read {error.filename} ({error.strerror}): run again to mend it.") from None
 
 
+def _proxy(config: Config, access: S3Access, shape: Shape | None) -> Proxy | None:
+    if shape and access.addressing_style == "virtual":
+        raise StorageError(
+            f"network={config.network.name} needs path-style addressing, and the profile's is virtual: "
+            "change its addressing_style, or use network=direct."
+        )
+    is_wanted = shape or config.storage.knobs.get("count", True)
+    if access.endpoint and is_wanted and access.is_path_style and _can_relay(access.endpoint):
+        return Proxy(access.endpoint, shape or Shape(), config.seed)
+    return None
+
+
 def _can_relay(endpoint: str | None) -> bool:
     """Our proxy cannot stand before TLS, nor reach a store that only the user's own proxy can."""
-    if endpoint is None or not endpoint.startswith("http://"):
-        return False
-    from urllib.request import getproxies, proxy_bypass
+    return endpoint is not None and endpoint.startswith("http://") and not users_proxy(endpoint)
 
-    return is_loopback(endpoint) or "http" not in getproxies() or bool(proxy_bypass(urlsplit(endpoint).netloc))
+
+def _interface_counter(config: Config, access: S3Access) -> ByteCounter | None:
+    """None where the interface would count other bytes too, or another rank of this host counts them."""
+    url, size = min(access.urls()), torchrun_size()
+    if size and os.environ.get("LOCAL_RANK", "0") != "0":
+        return None
+    has_gradients = config.ranks > 1 and config.model.name not in ("none", "emulated")
+    spans_hosts = size and size > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not (interface := interface_to(users_proxy(url) or url)):
+        return None
+    if has_gradients and (spans_hosts or interface == interface_to("http://127.0.0.1")):
+        return None
+    return count_received(interface)
+
+
+def _have_expired(store: Store, access: S3Access) -> bool:
+    """Asks the store, since libraries report expired keys in many ways, or hang."""
+    try:
+        if access.token:
+            open_bucket(store, access)
+    except StorageError as error:
+        return error.code in ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "InvalidTokenId")
+    return False
 
 
 class Sources:
@@ -234,8 +244,12 @@ class Sources:
                 credentials = Credentials(store)
                 credentials.region = open_bucket(store, credentials.access()).region
                 self._buckets[store] = Bucket(credentials.lasting_access())  # a long copy outlasts temporary keys
-            with explained(place_of(store, self._buckets[store].access), is_source=True):
-                return self._with(self._buckets[store], config)
+            with explained(store, (bucket := self._buckets[store]).access):
+                data = self._with(bucket, config)
+                if origin := data.manifest.origin:  # objects may have been archived since they were indexed
+                    keys = origin.shards or map(data.manifest.key, range(len(data)))
+                    bucket.require_readable(f"{origin.root}/{key}" for key in keys)
+                return data
         except StorageError as error:
             raise UsageError(str(error)) from None
 

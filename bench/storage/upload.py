@@ -3,6 +3,8 @@
 import io
 import json
 import logging
+import os
+import sys
 import tarfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +13,13 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from loaderbench.console import progress
+from loaderbench.console import console, progress
 from loaderbench.datasets.cache import digest, file_sizes
 from loaderbench.datasets.location import S3Access
-from loaderbench.datasets.sources.bucket import UPLOADED, list_objects
+from loaderbench.datasets.sources.bucket import UPLOADED, is_archived, list_objects
+from loaderbench.errors import UsageError
+from loaderbench.formatting import byte_size, counted
+from loaderbench.ranks.hosts import torchrun_size
 from loaderbench.storage.access import explained
 from loaderbench.storage.minio import Server
 from loaderbench.storage.settings import Store
@@ -29,14 +34,14 @@ T = TypeVar("T")
 Advance = Callable[[float], None]
 
 
-class Opened(NamedTuple):
+class BucketState(NamedTuple):
     region: str
-    strangers: list[str]  # objects and folders beneath the prefix, if there are any and none is ours
+    unknown_files: list[str]  # objects and folders beneath the prefix, if there are any and none is ours
 
 
-def open_bucket(store: Store, access: S3Access) -> Opened:
+def open_bucket(store: Store, access: S3Access) -> BucketState:
     """See that the bucket can be listed, soon giving up if not."""
-    with explained(place_of(store, access), store.is_source):
+    with explained(store, access):
         client = access.client(attempts=3)
         try:
             most = 1 if store.is_source or store.is_ours else 1000
@@ -46,11 +51,37 @@ def open_bucket(store: Store, access: S3Access) -> Opened:
                 raise
             with suppress(client.exceptions.BucketAlreadyOwnedByYou):  # another run was quicker
                 client.create_bucket(Bucket=store.bucket)
-            return Opened(access.region, [])
+            return BucketState(access.region, [])
     keys = [entry["Prefix"] for entry in reply.get("CommonPrefixes", ())]
     keys += [entry["Key"] for entry in reply.get("Contents", ()) if entry["Key"] != store.prefix]
     region = reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or access.region
-    return Opened(str(region), [] if any(map(UPLOADED.search, keys)) else keys)
+    return BucketState(str(region), [] if any(map(UPLOADED.search, keys)) else keys)
+
+
+def confirm_upload(store: Store, unknown_files: list[str], nbytes: int, may_ask: bool) -> None:
+    """Without a terminal it only warns, so that a script goes on."""
+    log.warning(
+        "storage.url is written to: %s are about to be uploaded to %s, beside objects that are not loaderbench's, "
+        "such as %s. To measure the data that is there, leave out storage.url, and set dataset=folder, shards or "
+        "parquet with dataset.path=%s",
+        byte_size(nbytes),
+        store.url,
+        unknown_files[0],
+        store.url.rstrip("/"),
+    )
+    if may_ask and _has_terminal():
+        console.print("Upload there? [y/N] ", end="")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise UsageError("Nothing was uploaded: use dataset.path to read, or an empty prefix as storage.url.")
+
+
+def _has_terminal() -> bool:
+    """Whether the user can be asked. A background job that read from the terminal would be stopped."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or torchrun_size():
+        return False
+    with suppress(OSError):  # it is not this process's controlling terminal, so it cannot stop it
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return True
 
 
 def upload(
@@ -61,7 +92,7 @@ def upload(
     before_writing: Callable[[int], None] = lambda nbytes: None,
 ) -> str:
     """Send what is missing or has the wrong size, and return the copy's key. Keys may be renewed on the way."""
-    with explained(place_of(store, access())):
+    with explained(store, access()):
         copy = _Copy(folder, store, access)
         with ours.checking(f"{store.bucket}/{copy.root}") if ours else nullcontext():
             if missing := copy.missing():
@@ -76,14 +107,14 @@ class _Copy:
     def __init__(self, folder: Path, store: Store, access: Callable[[], S3Access]) -> None:
         self.folder, self.store, self.access = folder, store, access
         self.sizes = file_sizes(folder)
-        # Some libraries name their files at random: two builds of the same data must not mingle.
+        # Some libraries name their files at random: two builds of the same data must not be mixed.
         self.root = f"{store.prefix}{folder.name}-{digest(self.sizes)[:8]}"
         self.marker = f"{self.root}.complete"  # beside the copy, where no library's listing meets it
 
     def missing(self) -> list[str]:
-        """The files that the store lacks. The marker alone is never believed."""
+        """The files that the store lacks, or has archived. The marker alone is not trusted."""
         url = f"s3://{self.store.bucket}/{self.root}"
-        there = {path: entry["Size"] for path, entry in list_objects(self.access(), url)}
+        there = {path: entry["Size"] for path, entry in list_objects(self.access(), url) if not is_archived(entry)}
         return [name for name, size in self.sizes.items() if there.get(f"{url}/{name}") != size]
 
     def is_marked(self) -> bool:
@@ -94,7 +125,7 @@ class _Copy:
 
     def send(self, names: list[str]) -> None:
         total = sum(self.sizes[name] for name in names)
-        log.info("Uploading %s files (%.1f MB) to %s", f"{len(names):,}", total / 1e6, self.store.url)
+        log.info("Uploading %s (%s) to %s", counted(len(names), "file"), byte_size(total), self.store.url)
         with progress("Uploading", total) as advance:
             small = [name for name in names if self.sizes[name] <= SMALL and not _is_manifest(name)]
             if self.store.is_ours and len(small) > BUNDLE:
@@ -133,10 +164,6 @@ class _Copy:
 
 def _is_manifest(name: str) -> bool:
     return name.startswith("manifest.")
-
-
-def place_of(store: Store, access: S3Access) -> str:
-    return f"{store.url} at {access.endpoint}" if access.endpoint else store.url
 
 
 def _in_parallel(send: Callable[[T, Advance], None], items: Iterable[T], advance: Advance) -> None:

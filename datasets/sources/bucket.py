@@ -11,10 +11,11 @@ from functools import lru_cache, partial
 from typing import IO, Any, TypeVar, cast
 
 from loaderbench.console import progress
-from loaderbench.datasets.location import Location, S3Access, S3File, split_url
+from loaderbench.datasets.location import ArchivedError, Location, S3Access, S3File, split_url
 from loaderbench.datasets.sources import patterns
 from loaderbench.datasets.sources.tree import Folder, Tree, checksum
 from loaderbench.errors import UsageError
+from loaderbench.formatting import counted
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ R = TypeVar("R")
 
 BUCKET_NAME = r"[A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9]"
 UPLOADED = re.compile(r"-[0-9a-f]{16}-[0-9a-f]{8}(/|\.complete$)")  # in the keys of the copies that we upload
+ARCHIVES = ("GLACIER", "DEEP_ARCHIVE")  # GLACIER_IR is read like any other class
 THREADS = 16
 SMALLEST_BLOCK, LARGEST_BLOCK = 2**14, 2**22
 KEPT_BYTES = 2**27  # the first ranges are kept, since shards are read for their labels and again for their samples
@@ -38,13 +40,20 @@ def bucket_and_key(path: str) -> tuple[str, str]:
     return bucket, key
 
 
-def list_objects(access: S3Access, folder: str, is_deep: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+def list_objects(
+    access: S3Access, folder: str, is_deep: bool = True, **options: Any
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The URL and the listing's entry of each object in `s3://bucket/folder`."""
     bucket, prefix = bucket_and_key(f"{folder}/")  # a directory bucket lists only prefixes that end in a slash
     lister = access.client().get_paginator("list_objects_v2")
-    for page in lister.paginate(Bucket=bucket, Prefix=prefix, **({} if is_deep else {"Delimiter": "/"})):
+    for page in lister.paginate(Bucket=bucket, Prefix=prefix, **({} if is_deep else {"Delimiter": "/"}), **options):
         for entry in page.get("Contents", ()):
             yield f"s3://{bucket}/{entry['Key']}", entry
+
+
+def is_archived(entry: dict[str, Any]) -> bool:
+    """Whether a listing shows that the object must be restored. It does not show Intelligent-Tiering's archives."""
+    return entry.get("StorageClass") in ARCHIVES and not entry.get("RestoreStatus", {}).get("RestoreExpiryDate")
 
 
 class Bucket(Tree):
@@ -53,6 +62,7 @@ class Bucket(Tree):
     def __init__(self, access: S3Access) -> None:
         self.access = access
         self._objects: dict[str, tuple[int, str]] = {}  # size and ETag
+        self._archived: set[str] = set()
         self._listed: dict[tuple[str, bool], list[str]] = {}
         self._kept: dict[tuple[str, int, int], bytes] = {}
         self._kept_bytes = 0
@@ -116,6 +126,13 @@ class Bucket(Tree):
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def require_readable(self, paths: Iterable[str]) -> None:
+        if archived := [path for path in paths if path in self._archived] if self._archived else []:
+            try:
+                self._read_range(archived[0], 0, 1)  # some stores use these classes' names for readable objects
+            except ArchivedError as error:
+                raise UsageError(f"{error} The listing shows {counted(len(archived), 'such object')}.") from None
+
     def _read_range(self, path: str, start: int, length: int) -> bytes:
         if (data := self._kept.get((path, start, length))) is None:
             folder, _, name = path.rpartition("/")
@@ -127,11 +144,15 @@ class Bucket(Tree):
 
     def _list(self, folder: str, is_deep: bool) -> list[str]:
         if (folder, is_deep) not in self._listed:
-            found = []
+            found, has_archived = [], False
             with progress(f"Listing {folder}", None):
                 for path, entry in list_objects(self.access, folder, is_deep):
                     found.append(path)
                     self._objects[path] = entry["Size"], entry.get("ETag") or str(entry["LastModified"])
+                    has_archived |= is_archived(entry)
+                if has_archived:  # directory buckets lack this option, so it is not in the first listing
+                    again = list_objects(self.access, folder, is_deep, OptionalObjectAttributes=["RestoreStatus"])
+                    self._archived.update(path for path, entry in again if is_archived(entry) and entry["Size"])
             theirs = self._listed[folder, is_deep] = [path for path in found if not UPLOADED.search(path, len(folder))]
             if ours := len(found) - len(theirs):
                 log.warning("Left out %s objects in %s, which loaderbench once uploaded there.", f"{ours:,}", folder)

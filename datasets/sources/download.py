@@ -13,6 +13,7 @@ from typing import NamedTuple
 from loaderbench.console import progress
 from loaderbench.datasets.cache import locked, require_space
 from loaderbench.errors import UsageError
+from loaderbench.formatting import byte_size
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +27,23 @@ class Download(NamedTuple):
     nbytes: int
     sha256: str
 
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
 
 def fetch(download: Download, data_dir: Path) -> Path:
     """The checked file in `data_dir/downloads`, where the user may also put it by hand."""
-    file = data_dir / "downloads" / download.url.rpartition("/")[2]
+    file = data_dir / "downloads" / download.name
     with locked(file):
         if file.exists():
             if _checksum(file) != download.sha256:
                 raise UsageError(f"{file} has the wrong checksum: delete it to have it downloaded again.")
             return file
-        part = file.with_name(f"{file.name}.part")
+        part = file.with_name(f"{file.name}.{download.sha256[:8]}.part")  # NAME.part may be a browser's
         part.touch()
         require_space(part, download.nbytes - part.stat().st_size, f"Downloading {file.name}", INSTEAD)
-        log.info("Downloading %s (%s MB)", download.url, f"{download.nbytes / 1e6:,.0f}")
+        log.info("Downloading %s (%s)", download.url, byte_size(download.nbytes))
         _complete(download, part)
         if _checksum(part) != download.sha256:
             part.unlink()
@@ -48,7 +53,7 @@ def fetch(download: Download, data_dir: Path) -> Path:
 
 def _complete(download: Download, part: Path) -> None:
     """Ask again for as long as each request gets further than the last."""
-    with progress(f"Downloading {part.stem}", download.nbytes) as advance:
+    with progress(f"Downloading {download.name}", download.nbytes) as advance:
         advance(part.stat().st_size)
         while (before := part.stat().st_size) < download.nbytes:
             cause: object = "the connection closed early"
@@ -75,9 +80,5 @@ def _append(download: Download, part: Path, advance: Callable[[float], None]) ->
 
 
 def _checksum(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open("rb") as stream, progress(f"Checking {file.name}", file.stat().st_size) as advance:
-        while block := stream.read(BLOCK):
-            digest.update(block)
-            advance(len(block))
-    return digest.hexdigest()
+    with file.open("rb") as stream, progress(f"Checking {file.name}", None):
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -122,6 +122,9 @@ class Tree(ABC):
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """In parallel and in order, for a function that reads a file."""
 
+    def require_readable(self, paths: Iterable[str]) -> None:  # noqa: B027 (a disk archives nothing)
+        """Refuse at once if the listing shows that any of these files is archived."""
+
     def for_path(self, path: str) -> "Tree":
         """The tree that has `path`: the labels of data in a bucket may lie on the disk."""
         return self if is_url(path) == self.is_remote else Disk()

@@ -17,7 +17,7 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.errors import UsageError
-from loaderbench.storage import stores as consent
+from loaderbench.storage import upload as consent
 from loaderbench.storage.stores import Sources, Stores
 from sources import class_names, write
 from storing import config, folder_of, front
@@ -160,6 +160,100 @@ def test_an_object_that_cannot_be_fetched_is_never_skipped_as_a_bad_image(theirs
 def test_wrong_keys_are_refused(server, bucket, tmp_path, keys, message):
     with pytest.raises(UsageError, match=message):
         prepare(tmp_path, server, keys.format(bucket))
+
+
+def make_public(theirs, bucket):
+    resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    allowed = {"Effect": "Allow", "Principal": "*", "Action": ["s3:ListBucket", "s3:GetObject"], "Resource": resources}
+    theirs.client().put_bucket_policy(
+        Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [allowed]})
+    )
+
+
+@pytest.mark.parametrize(
+    ("knob", "remedy"), [("", "no credentials were found"), ("storage.anonymous=true", "leave out")]
+)
+def test_a_public_bucket_is_read_unsigned(trials, theirs, bucket, send, tmp_path, knob, remedy):
+    keys = f"dataset=folder dataset.path={send(lay_out(tmp_path / 'set', 'files'))} {knob}"
+    if knob:
+        os.environ["AWS_SECRET_ACCESS_KEY"] = "the-key-to-another-store"
+    else:
+        del os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    with front(theirs.endpoint) as server:
+        with pytest.raises(UsageError, match=remedy):
+            prepare(tmp_path, server, keys)
+        make_public(theirs, bucket)
+        assert len(prepare(tmp_path, server, keys)) == 24
+        (row,) = trials(f"{keys} storage.endpoint={server.endpoint} dataset.in_place=true workers=0")
+    assert (row["status"], row["samples"], row["storage"]) == ("ok", 48, "s3"), row
+    assert not any("Authorization" in headers for headers in server.headers)
+
+
+def test_a_public_source_is_copied_to_a_private_bucket_with_keys(theirs, bucket, stores, tmp_path):
+    keys = f"dataset=folder dataset.path=s3://public/set storage=s3 storage.url=s3://{bucket}/ours"
+    wanted = one(f"{keys} storage.anonymous=true storage.endpoint={theirs.endpoint}")
+    assert stores.place(wanted, folder_of(tmp_path / "copy")).read("manifest.json") == b"{}"
+
+
+def test_a_requester_pays_bucket_gets_its_header_only_when_asked(trials, theirs, bucket, send, tmp_path):
+    keys = f"dataset=folder dataset.path={send(lay_out(tmp_path / 'set', 'files'))} dataset.in_place=true"
+
+    def unless_paid(*_):
+        return None if all(each["x-amz-request-payer"] == "requester" for each in server.headers) else "denied"
+
+    with front(theirs.endpoint, unless_paid) as server:
+        with pytest.raises(UsageError, match=r"storage\.requester_pays=true"):
+            prepare(tmp_path, server, keys)
+        server.headers.clear()
+        (row,) = trials(f"{keys} storage.endpoint={server.endpoint} storage.requester_pays=true workers=0")
+    assert (row["status"], row["samples"]) == ("ok", 48), row
+    assert all("x-amz-request-payer" in headers["Authorization"] for headers in server.headers)  # it is signed
+
+
+def test_the_new_knobs_leave_ids_alone_unless_they_are_true():
+    keys = "dataset=folder dataset.path=s3://photos/set dataset.in_place=true"
+    ids = [one(f"{keys} {knob}").id for knob in ("", "storage.anonymous=false", "storage.anonymous=true")]
+    assert ids[0] == ids[1] != ids[2]
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_objects_that_were_archived_after_indexing_are_named_before_any_trial(
+    theirs, bucket, send, tmp_path, is_restored
+):
+    keys = f"dataset=folder dataset.path={send(lay_out(tmp_path / 'set', 'files'))} dataset.in_place=true"
+    archived = []
+
+    def listing(headers, body):
+        status = b"<RestoreStatus><RestoreExpiryDate>2099-01-01T00:00:00Z</RestoreExpiryDate></RestoreStatus>"
+        status *= is_restored and headers["x-amz-optional-object-attributes"] == "RestoreStatus"
+        return body.replace(b"STANDARD</StorageClass>", b"GLACIER</StorageClass>" + status) if archived else body
+
+    def fault(_, path):
+        return "archived" if archived and path.endswith(".jpg") else None
+
+    with front(theirs.endpoint, fault, edit=listing) as server:
+        prepare(tmp_path, server, keys)
+        archived.append(True)
+        if is_restored:
+            assert len(prepare(tmp_path, server, keys)) == 24
+        else:
+            with pytest.raises(UsageError, match=r"set/train/.*\.jpg is archived.*restore-object.* 24 such objects"):
+                prepare(tmp_path, server, keys)
+
+
+def test_an_archive_that_the_listing_hides_is_named_and_not_skipped(theirs, bucket, send, tmp_path, layout):
+    keys = f"dataset={DATASETS[layout]} dataset.path={send(lay_out(tmp_path / 'set', layout))} dataset.skip_bad=true"
+    tiering = front(theirs.endpoint, lambda _, path: None if "?" in path else "archived")
+    with tiering as server, pytest.raises(UsageError, match=r"^s3://.*/set/.+ is archived.*restore-object"):
+        prepare(tmp_path, server, keys)
+
+
+def test_keys_that_expire_during_a_trial_are_its_rows_cause(trials, theirs, read_only, send, tmp_path):
+    keys = f"dataset=folder dataset.path={send(lay_out(tmp_path / 'set', 'files'))} dataset.in_place=true workers=0"
+    with front(theirs.endpoint, lambda *_: "expired" if len(server.seen) > 40 else None) as server:
+        (row,) = trials(f"{keys} storage.endpoint={server.endpoint}")
+    assert row["status"] == "failed"
+    assert "the temporary keys have expired" in row["message"]
 
 
 @pytest.mark.parametrize("answer", [None, "y\n", "\n"])

@@ -19,6 +19,7 @@ from storing import config
         (config("minio", endpoint="127.0.0.1:9000"), "storage.endpoint"),
         (config("minio", endpoint="http://127.0.0.1:99999"), "storage.endpoint"),
         (config("minio", endpoint="http://127.0.0.1:9000/bucket"), "storage.endpoint"),
+        (config("s3", url="s3://bucket", anonymous=True, requester_pays=True), "leave out storage.anonymous"),
         (config("minio", region="eu west"), "storage.region"),
         (config("minio", "custom", shape={"rtt_ms": 0, "jitter_ms": 5}), "network.rtt_ms"),
         (config("minio", "aws", shape={"rtt_ms": 5, "min_ms": 14.8}), "network.min_ms"),

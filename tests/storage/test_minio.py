@@ -11,10 +11,12 @@ import psutil
 import pytest
 
 import storing
+from loaderbench.datasets.cache import Inventory
 from loaderbench.errors import Unavailable
 from loaderbench.storage import minio as program
 from loaderbench.storage import upload
 from loaderbench.storage.stores import StorageError, Stores
+from sources import write
 from storing import config, folder_of, survivors
 
 HOLDER = """
@@ -55,7 +57,7 @@ def test_signed_reads_pass_a_shaped_link_and_nothing_is_left(minio, tmp_path, fo
         assert link.location.read("1/4.bin") == (folder / "1/4.bin").read_bytes()
         metrics = link.metrics()
         listening = {socket.laddr.ip for socket in link.server.process.net_connections() if socket.status == "LISTEN"}
-        processes = [link.server.process, link.server.process.parent(), psutil.Process(link.proxy.process.pid)]
+        processes = [link.server.process, *link.server.process.children(), psutil.Process(link.proxy.process.pid)]
     assert set(metrics) == {"requests", "transferred_mb", "rtt_ms", "server_cpu_s", "proxy_cpu_s", "cached_share"}
     assert (metrics["requests"], round(metrics["transferred_mb"] * 100)) == (1, 1)
     assert listening - {"::1"} == {"127.0.0.1"}
@@ -66,9 +68,8 @@ def test_a_dead_server_is_named_and_started_again_with_its_objects(minio, stores
     wanted = config("minio")
     with stores.link(wanted, folder, stores.place(wanted, folder)) as link:
         assert link.trouble() is None
-        parent_watchdog = link.server.process.parent()
         link.server.process.kill()
-        assert survivors([parent_watchdog]) == []
+        assert survivors([link.server.process]) == []
         assert "MinIO server died (killed by signal 9)" in link.trouble()
     with caplog.at_level("INFO", "loaderbench"):
         caplog.clear()
@@ -149,3 +150,35 @@ def test_small_files_arrive_whole_in_bundles(minio, stores, tmp_path, monkeypatc
     assert location.s3.client().list_objects_v2(Bucket="loaderbench")["KeyCount"] == 122
     for path in folder.rglob("*7.bin"):
         assert location.read(str(path.relative_to(folder))) == path.read_bytes()
+
+
+def test_a_folder_that_we_did_not_make_never_becomes_the_servers_home(minio, stores, folder):
+    theirs = [write(stores.data_dir / "minio/0" / name, b"mine") for name in ("log", "objects/.minio.sys/format.json")]
+    assert stores.place(config("minio"), folder).read("manifest.json") == b"{}"
+    assert sorted(filter(Path.is_file, (stores.data_dir / "minio/0").rglob("*"))) == theirs
+    assert [file.read_bytes() for file in theirs] == [b"mine"] * 2
+
+
+def test_an_upload_without_an_inventory_is_made_again_around_a_users_file(minio, tmp_path, folder):
+    with Stores(tmp_path / "data") as stores:
+        stores.place(config("minio"), folder)
+    (inventory,) = tmp_path.glob("data/minio/0/inventories/*/*")
+    uploaded = tmp_path / "data/minio/0/objects/loaderbench" / inventory.name
+    own = write(uploaded / "notes.txt", b"mine")
+    os.truncate(uploaded / "0/0.bin/xl.meta", 5000)
+    inventory.unlink()
+    with Stores(tmp_path / "data") as stores:
+        assert stores.place(config("minio"), folder).read("0/0.bin") == (folder / "0/0.bin").read_bytes()
+    assert own.exists()
+    assert "notes.txt" not in dict(Inventory.load(inventory))
+
+
+def test_installing_deletes_only_what_its_own_installer_left(bare_machine, tmp_path):
+    bare_machine("conda", '/bin/mkdir -p "$5/half"; exit 1')
+    with pytest.raises(Unavailable, match="could not install"):
+        program.install_minio()
+    assert not any(prefix.exists() for prefix in program._prefixes())
+    theirs = [write(prefix / "notes.txt", b"mine") for prefix in program._prefixes()]
+    with pytest.raises(Unavailable, match="is in the way"):
+        program.install_minio()
+    assert all(file.exists() for file in theirs)

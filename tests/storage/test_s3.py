@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -11,7 +12,10 @@ import pytest
 import loaderbench
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.datasets.prepared import write_prepared
+from loaderbench.settings import Choice
 from loaderbench.storage import upload
+from loaderbench.storage.counters import ByteCounter
+from loaderbench.storage.link import Link
 from loaderbench.storage.secrets import scrub, take_secrets
 from loaderbench.storage.stores import StorageError, Stores
 from storing import closed_port, config, folder_of, front, issue_brief_keys, private_authority
@@ -209,12 +213,59 @@ def test_only_prefixes_that_end_in_a_slash_are_listed_as_directory_buckets_deman
     assert [prefix[-1] for prefix in prefixes] == ["/", "/"]
 
 
-def test_what_cannot_be_known_stays_empty(stores, theirs, bucket, folder):
-    wanted = s3(theirs.endpoint, bucket, count=False, cache="cold")
+@pytest.mark.parametrize("way", ["https", "virtual", "count=false"])
+def test_bytes_are_counted_where_no_proxy_can_stand(stores, theirs, bucket, tmp_path, way):
+    folder = folder_of(tmp_path / "set", count=1, size=20_000_000)
+    tls, os.environ["AWS_CA_BUNDLE"] = private_authority(tmp_path)
+    if way == "virtual":
+        Path(os.environ["AWS_CONFIG_FILE"]).write_text("[default]\ns3 =\n  addressing_style = virtual")
+    content = (folder / "0/0.bin").read_bytes()
+    with front(theirs.endpoint, tls=tls) as server:
+        endpoint = server.endpoint if way == "https" else theirs.endpoint
+        wanted = s3(endpoint, bucket, count=way != "count=false", cache="cold")
+        with stores.link(wanted, folder, stores.place(wanted, folder)) as link:
+            assert link.location.s3.endpoint == endpoint
+            assert link.location.read("0/0.bin") == content
+            metrics = link.metrics()
+    assert set(metrics) == {"transferred_mb"}
+    assert link.fetched(0, 1e12) == round(metrics["transferred_mb"] * 1e6) >= len(content)
+    assert "cannot empty the caches" in link.warnings()[0].text
+
+
+@pytest.mark.parametrize(("idle_rate", "warnings"), [(0, []), (1e12, ["other_traffic"])])
+def test_an_interface_counts_from_the_trials_start_and_names_other_traffic(idle_rate, warnings):
+    received = [5_000_000]
+    counter = ByteCounter(lambda: received[0])
+    counter.idle_rate = idle_rate
+    received[0] += 2_000_000
+    link = Link(Location("s3://bucket", S3Access("", "")), "warm", interface=counter)
+    assert link.metrics() == {"transferred_mb": 2}
+    assert [warning.code for warning in link.warnings()] == warnings
+
+
+def test_bytes_stay_uncounted_where_gradients_share_the_interface(stores, theirs, bucket, folder):
+    wanted = replace(s3(theirs.endpoint, bucket, count=False), ranks=2, model=Choice("resnet18"))
     with stores.link(wanted, folder, stores.place(wanted, folder)) as link:
-        assert link.location.s3.endpoint == theirs.endpoint
         assert (link.metrics(), link.fetched(0, 1e12)) == ({}, None)
-        assert "cannot empty the caches" in link.warnings()[0].text
+
+
+@pytest.mark.parametrize(("minutes", "secret"), [(30, "the-next-secret"), (120, None)])
+def test_a_trial_gets_new_keys_unless_they_have_long_to_live(stores, theirs, bucket, folder, tmp_path, minutes, secret):
+    issue_brief_keys(tmp_path, theirs.access_key, theirs.secret_key, minutes)
+    wanted = s3(theirs.endpoint, bucket, profile="brief")
+    location = stores.place(wanted, folder)
+    issue_brief_keys(tmp_path, theirs.access_key, "the-next-secret", 60)
+    with stores.link(wanted, folder, location) as link:
+        assert link.location.s3.secret_key == (secret or theirs.secret_key)
+
+
+def test_a_library_that_takes_keys_once_can_ask_for_current_ones(theirs, bucket, folder, tmp_path):
+    issue_brief_keys(tmp_path, theirs.access_key, theirs.secret_key)
+    with Stores(tmp_path / "data", for_training=True) as stores:
+        access = stores.place(s3(theirs.endpoint, bucket, profile="brief"), folder).s3
+    assert access.current() == replace(access, renews=False)
+    issue_brief_keys(tmp_path, theirs.access_key, "the-next-secret")
+    assert access.current().secret_key == "the-next-secret"
 
 
 def behind(server, location):

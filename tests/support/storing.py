@@ -18,6 +18,13 @@ import psutil
 
 from loaderbench.settings import Choice, Config
 
+REFUSALS = {
+    "busy": (503, "SlowDown"),
+    "denied": (403, "AccessDenied"),
+    "archived": (403, "InvalidObjectState"),
+    "expired": (400, "ExpiredToken"),
+}
+
 
 def config(storage="local", network="direct", cache="warm", shape=None, **knobs):
     groups = {name: Choice("none") for name in ("loader", "dataset", "model", "transform", "protocol")}
@@ -58,9 +65,9 @@ def private_authority(folder):
     return context, str(folder / "ca.pem")
 
 
-def issue_brief_keys(folder, access_key, secret_key):
-    """Have the profile `brief` give these keys, so near their end that boto3 asks for new ones at every request."""
-    expiry = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+def issue_brief_keys(folder, access_key, secret_key, minutes=5):
+    """Have the profile `brief` give these keys. In their last 15 minutes boto3 asks for new ones at every request."""
+    expiry = (datetime.now(UTC) + timedelta(minutes=minutes)).isoformat()
     keys = {"Version": 1, "AccessKeyId": access_key, "SecretAccessKey": secret_key, "Expiration": expiry}
     (folder / "keys.json").write_text(json.dumps(keys))
     command = shlex.join(["cat", str(folder / "keys.json")])
@@ -82,9 +89,12 @@ def _is_alive(process):
 
 
 @contextmanager
-def front(endpoint, fault=lambda method, path: None, tls=None):
-    """Stands before a real server. `fault` may answer a request with "busy" (503), "denied" (403) or "cut" (half the
-    body). The server that is yielded has `.endpoint`, and `.seen`, the requests' methods and paths."""
+def front(endpoint, fault=lambda method, path: None, tls=None, edit=lambda headers, body: body):
+    """Stands before a real server. `fault` may answer a request with one of `REFUSALS`, or with "cut" (half the body).
+
+    `edit` may change a reply's body. The server that is yielded has `.endpoint`, `.seen` (the requests' methods and
+    paths) and `.headers` (theirs).
+    """
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -93,18 +103,22 @@ def front(endpoint, fault=lambda method, path: None, tls=None):
         def forward(self):
             sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             server.seen.append((self.command, self.path))
+            server.headers.append(self.headers)
             verdict = fault(self.command, self.path)
-            if verdict in ("busy", "denied"):
-                status, code = (503, "SlowDown") if verdict == "busy" else (403, "AccessDenied")
+            if verdict in REFUSALS:
+                status, code = REFUSALS[verdict]
                 body = f"<Error><Code>{code}</Code><Message>Not now</Message></Error>".encode()
                 headers = [("Content-Length", str(len(body)))]
             else:
                 with closing(http.client.HTTPConnection(endpoint.removeprefix("http://"))) as behind:
                     behind.request(self.command, self.path, sent or None, dict(self.headers))
                     reply = behind.getresponse()
-                    status, body = reply.status, reply.read()
-                    headers = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]
-                    headers += [("Content-Length", str(len(body)))] if reply.chunked else []
+                    status, body = reply.status, edit(self.headers, reply.read())
+                    length = reply.getheader("Content-Length", "0") if self.command == "HEAD" else str(len(body))
+                    headers = [
+                        each for each in reply.getheaders() if each[0] not in ("Transfer-Encoding", "Content-Length")
+                    ]
+                    headers += [("Content-Length", length)]
             self.send_response_only(status)
             for header in headers:
                 self.send_header(*header)
@@ -115,7 +129,7 @@ def front(endpoint, fault=lambda method, path: None, tls=None):
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
     with serving(Handler, tls) as server:
-        server.seen = []
+        server.seen, server.headers = [], []
         yield server
 
 
