@@ -4,13 +4,15 @@ import ctypes
 import os
 import platform
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-from loaderbench.datasets.location import S3Access, is_loopback
+from loaderbench.datasets.location import S3Access, is_loopback, users_proxy
 from loaderbench.loaders.adapter import Package
 
 _NOWHERE = "http://127.0.0.1:9"  # the discard port, on which nothing listens
 _LOOPBACK = "localhost,127.0.0.1,::1"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
+ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # the same settings, for spawned processes
 
 
 def contained(package: Package, access: S3Access | None) -> dict[str, str]:
@@ -23,7 +25,7 @@ def contained(package: Package, access: S3Access | None) -> dict[str, str]:
     if access and not access.endpoint:  # the default profile's endpoint_url is not the chosen profile's
         environment["AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"] = "true"
     urls = sorted(access.urls()) if access and package.calls_home else []
-    if package.calls_home and not any(map(_needs_users_proxy, urls)):
+    if package.calls_home and not any(map(users_proxy, urls)):
         hosts = dict.fromkeys(urlsplit(url).hostname for url in urls)
         direct = ",".join([_LOOPBACK, *(f"{host},.{host}" for host in hosts)])
         proxies = {"http_proxy": _NOWHERE, "https_proxy": _NOWHERE, "all_proxy": _NOWHERE, "no_proxy": direct}
@@ -31,16 +33,6 @@ def contained(package: Package, access: S3Access | None) -> dict[str, str]:
     elif access and is_loopback(access.endpoint):
         environment |= {"http_proxy": "", "HTTP_PROXY": ""}  # not every client heeds no_proxy
     return environment
-
-
-def _needs_users_proxy(endpoint: str) -> bool:
-    parts = urlsplit(endpoint)
-    return parts.scheme in getproxies() and not is_loopback(endpoint) and not proxy_bypass(parts.netloc)
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
-ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # the same settings, for spawned processes
 
 
 def can_retain() -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from loaderbench import processes
+from loaderbench.datasets.cache import file_sizes
 from loaderbench.processes import ResourceUsage, resource_usage
 from loaderbench.trial.job import Outcome, Request, of_exit, of_lost_batch
 from loaderbench.trial.rank import FROZEN_S, HEARTBEAT, IS_WARM, LOG, outcome_path, run_rank, trial_clock
@@ -222,8 +223,6 @@ def _is_cleaning_up(process: psutil.Process) -> bool:
 
 
 def _size(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(OSError):
-            total += path.stat().st_size
-    return total
+    with suppress(OSError):  # a file was renamed meanwhile, which is progress too
+        return sum(file_sizes(folder, follow_links=False).values())
+    return -1
