@@ -189,7 +189,6 @@ class Adapter(ABC):
     package: ClassVar[Package]
     supports: ClassVar[Support]
     format: ClassVar[str] = PLAIN_FILES
-    native_format: ClassVar[str | None] = None
     format_knobs: ClassVar[tuple[str, ...]] = ()
     order_knobs: ClassVar[tuple[str, ...]] = ()
     positive_knobs: ClassVar[tuple[str, ...]] = ()
@@ -241,6 +240,10 @@ class Adapter(ABC):
         """
         return {}
 
+    def stored_order(self, spec: LoaderSpec) -> Ints:
+        """`spec.ids()` in the order in which they lie in the library's files."""
+        return spec.ids()
+
     def resume(self, spec: LoaderSpec) -> Resume:
         """How it resumes within an epoch, where that depends on a knob. If `unsupported`, `batches` is always 0."""
         return self.supports.resume
@@ -275,10 +278,6 @@ class Adapter(ABC):
     def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
         """The most samples an epoch that the library drops, and repeats, by design, to give ranks equal shares."""
         return 0, 0
-
-    def caution(self, spec: LoaderSpec) -> str | None:
-        """A warning for the row, where these knobs do not show the library at its best."""
-        return None
 
     def snippet(self, spec: Spec) -> str:
         """A few lines of Python that make `loader` with these settings, on the user's own data, for `tune` to print."""

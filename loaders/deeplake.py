@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Field, Ints, Sample, Work
+from loaderbench.datasets.schema import Field, Ints, Sample
 from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
-from loaderbench.loaders.shared.credentials import as_in_boto3
+from loaderbench.loaders.shared.credentials import as_in_boto3, refuse_special_access
+from loaderbench.loaders.shared.formats import chunks_of
 from loaderbench.loaders.shared.torch_loader import EpochSampler, data_loader
 
 COMMIT_BYTES = 64 * 2**20  # what is appended stays in memory until it is committed
@@ -18,7 +20,7 @@ ROW_BYTES = 500  # about what a row takes there, however small its payload
 
 
 def _lacks() -> str | None:
-    """pyproject.toml leaves it out under the same condition."""
+    """pyproject.toml leaves Deep Lake out on the same versions of Python."""
     if sys.version_info < (3, 14):
         return None
     return "Deep Lake 4 has no build for Python 3.14 or later: make an environment with Python 3.13."
@@ -36,34 +38,40 @@ class DeepLake(Adapter):
         dataset = deeplake.create(str(folder.absolute()))
         for field in fields:
             dataset.add_column(field.name, _column_type(field))
-        commit_numbers = np.cumsum(np.maximum(data.manifest.nbytes, ROW_BYTES)) // COMMIT_BYTES
-        for ids in np.split(np.arange(len(data)), np.flatnonzero(np.diff(commit_numbers)) + 1):
+        for ids in chunks_of(data, COMMIT_BYTES, ROW_BYTES):
             rows = [data.row(id) for id in ids.tolist()]
             dataset.append({field.name: [row[field.name] for row in rows] for field in fields})
             dataset.commit()
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
-        import deeplake
-
-        access = spec.location.s3
-        dataset = deeplake.open_read_only(spec.location.root, creds=access and as_in_boto3(access, "aws_region"))
-        return data_loader(_Rows(dataset, spec.work), spec, sampler=EpochSampler(spec, _select(dataset, spec)))
+        refuse_special_access("Deep Lake", spec.location.s3)
+        rows = _DeepLakeDataset(spec)
+        return data_loader(rows, spec, sampler=EpochSampler(spec, _select(rows.dataset(), spec)))
 
 
-class _Rows:
+class _DeepLakeDataset:
     """Like `dataset.pytorch()`, but it asks for a batch's rows together, so that Deep Lake fetches them at once."""
 
-    def __init__(self, dataset: Any, work: Work) -> None:
-        self.dataset, self.work = dataset, work
+    def __init__(self, spec: LoaderSpec) -> None:
+        self.location, self.work = spec.location, spec.work
+        self.opened: dict[S3Access | None, Any] = {}
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.dataset())
 
     def __getitems__(self, ids: list[int]) -> list[Sample]:
-        fields = self.work.schema.fields
+        dataset, fields = self.dataset(), self.work.schema.fields
         names = [field.name for field in fields]
-        columns = [_read(self.dataset[field.name], field, ids) for field in fields]
+        columns = [_read(dataset[field.name], field, ids) for field in fields]
         return [self.work.process(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+
+    def dataset(self) -> Any:
+        import deeplake
+
+        if (access := self.location.s3 and self.location.s3.current()) not in self.opened:
+            creds = access and as_in_boto3(access, "aws_region")
+            self.opened = {access: deeplake.open_read_only(self.location.root, creds=creds)}
+        return self.opened[access]
 
 
 def _column_type(field: Field) -> Any:

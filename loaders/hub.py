@@ -12,17 +12,18 @@ import numpy as np
 from PIL import Image
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Batch, Field, Work
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
-from loaderbench.loaders.shared.credentials import as_in_boto3
+from loaderbench.datasets.schema import Batch, Field, Ints, Work
+from loaderbench.loaders.adapter import Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.credentials import as_in_boto3, refuse_special_access
 from loaderbench.loaders.shared.epochs import Epochs
+from loaderbench.loaders.shared.formats import ShardedAdapter, positions
 from loaderbench.loaders.shared.patches import ranks_as_in
 
 PREFETCH = 2  # DataLoader's default, which Hub gives no way to change
 _BOX_BYTES = np.dtype(object).itemsize
 
 
-class Hub(Adapter):
+class Hub(ShardedAdapter):
     package = Package(
         "hub",
         modules=("hub", "hub.integrations.pytorch.dataset"),
@@ -33,15 +34,17 @@ class Hub(Adapter):
     )
     supports = Support(filter="scan")
     format = "hub-2"
-    format_knobs = ("shard_size",)
+    shard_mb = 4  # Hub's own
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
         import hub
         from hub.constants import DEFAULT_MAX_CHUNK_SIZE
 
         schema = data.manifest.schema
         # Hub cuts by bytes, at half the maximum. A chunk past its default would not stay in a reader's cache.
-        chunk_bytes = min(DEFAULT_MAX_CHUNK_SIZE, 2 * knobs["shard_size"] * ceil(data.manifest.nbytes.mean()))
+        chunk_bytes = min(
+            DEFAULT_MAX_CHUNK_SIZE, 2 * (knobs["shard_size"] or len(shards[0])) * ceil(data.manifest.nbytes.mean())
+        )
         payloads: dict[str, Any] = {"max_chunk_size": chunk_bytes, "tiling_threshold": -1}  # tiling would re-encode
         if schema.payload.media == "image":
             payloads |= {"htype": "image", "sample_compression": "jpeg", "create_sample_info_tensor": False}
@@ -52,10 +55,11 @@ class Hub(Adapter):
                 htype = "class_label" if field == schema.labels else "generic"
                 numbers = {"htype": htype, "dtype": field.dtype or ("uint8" if field.kind == "bytes" else "int64")}
                 dataset.create_tensor(field.name, **(payloads if field == schema.payload else numbers))
-            for row in data.rows():
+            for row in map(data.row, np.concatenate(shards).tolist()):
                 dataset.append({field.name: _to_tensor(field, row[field.name]) for field in schema.fields})
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
+        refuse_special_access("Hub", spec.location.s3)
         if not len(spec.ids()):
             return ()
         return Epochs(partial(self._seeded, spec)) if spec.resumable else self._loader(spec)
@@ -98,7 +102,7 @@ def _image(encoded: bytes) -> Any:
 
     image = Image.open(io.BytesIO(encoded))
     shape = image.height, image.width, len(image.getbands())
-    # A tensor has one compression, and Hub re-encodes what is declared as another. It reads by content.
+    # A PNG is declared as JPEG too, or Hub would re-encode it to the tensor's one compression.
     return Sample(buffer=encoded, compression="jpeg", shape=shape, dtype="uint8")
 
 
@@ -106,12 +110,12 @@ def _view(spec: LoaderSpec) -> Any:
     import hub
 
     s3 = spec.location.s3
-    creds = as_in_boto3(s3, "aws_region", can_renew=True) if s3 else None
+    creds = as_in_boto3(s3, "aws_region") if s3 else None
     if creds and s3 and s3.renews and s3.profile:
         creds["profile_name"] = s3.profile
     dataset = hub.load(spec.location.root, read_only=True, creds=creds, verbose=False)
     if spec.subset is not None:
-        view = dataset[np.sort(spec.subset).tolist()]  # out of order, Hub would make a block of each sample
+        view = dataset[positions(spec).tolist()]  # ascending, or Hub would read each sample on its own
     elif spec.classes is not None and (labels := spec.manifest.schema.labels):
         query = " or ".join(f"{labels.name}.contains({label})" for label in spec.classes)
         view = dataset.filter(query, progressbar=False)
@@ -137,7 +141,7 @@ def _from_tensor(field: Field, value: Any) -> Any:
 
 
 def _decode(work: Work, stored: dict[str, Any]) -> dict[str, Any]:
-    """Hub bounds its shuffle buffer by bytes. In an array of one object all samples weigh the same, so it counts."""
+    """Hub limits its shuffle buffer in bytes. Boxed in an object array, every sample weighs the same, so it counts."""
     box = np.empty(1, object)
     box[0] = work.process({field.name: _from_tensor(field, stored[field.name]) for field in work.schema.fields})
     return {"box": box}

@@ -14,10 +14,14 @@ from loaderbench import user_code
 from loaderbench.errors import UsageError, unknown
 from loaderbench.loaders.adapter import Adapter, Knobs, Package, Spec, Support
 
+ENTRY_POINT_GROUP = "loaderbench.adapters"
+_NOT_LIBRARIES = {"adapter", "registry", "setup", "shared"}
 _OUR_KNOBS = ("factory", "count", "units", "unit", "audit", "code")
 
 
 class Custom(Adapter):
+    """`loader=custom`: a function of the user's makes the loader, on the user's own data."""
+
     package = Package("loaderbench", modules=())
     supports = Support(filter=None, remote=False, subsets=False, modalities=("image",))
 
@@ -26,17 +30,13 @@ class Custom(Adapter):
         return loader
 
     def users_spec(self, spec: Spec) -> Spec:
-        """With only the knobs that the user added. A null is a key that is not set, here as in best.yaml."""
+        """The spec with only the knobs that the user added. A null one counts as not set, as in best.yaml."""
         added = {name: value for name, value in spec.knobs.items() if name not in _OUR_KNOBS and value is not None}
         return replace(spec, knobs=added)
 
     def code(self, knobs: Knobs) -> tuple[list[str], str | None]:
-        """What makes it this loader and no other: its functions, and further files."""
+        """The user's functions and further files. A change in them makes it another loader."""
         return [*filter(None, [knobs["factory"], knobs.get("count"), knobs.get("units")])], knobs.get("code")
-
-
-ENTRY_POINT_GROUP = "loaderbench.adapters"
-_NOT_LIBRARIES = {"adapter", "custom", "package", "registry", "setup", "shared", "spec"}
 
 
 def adapter_names() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from loaderbench.datasets.location import S3Access
 from loaderbench.errors import Unsupported, UsageError
 from loaderbench.loaders.adapter import Adapter, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.credentials import refuse_special_access
 from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, data_loader
 
 
@@ -26,17 +27,18 @@ class S3Torch(Adapter):
             raise Unsupported("The S3 connector reads only object storage: use storage=minio or storage=s3.")
         if spec.manifest.is_packed:
             raise Unsupported("The S3 connector's datasets read one object per sample, and these samples share one.")
-        # Only a caller's own process can lack them, and there the connector would go looking for AWS's.
+        refuse_special_access("The S3 connector", access, can_be_anonymous=True)
+        # Trials export the keys. In open_loader's process the connector would otherwise send the user's keys for AWS.
         finds_keys = access.profile or access.renews or os.environ.get("AWS_ACCESS_KEY_ID") == access.access_key
-        if access.endpoint and not finds_keys:
+        if access.endpoint and not (finds_keys or access.anonymous):
             raise UsageError(
                 f"The S3 connector takes its keys from the environment: set AWS_ACCESS_KEY_ID and "
                 f"AWS_SECRET_ACCESS_KEY to those for {access.endpoint}."
             )
-        return data_loader(_Objects(spec, access), spec, sampler=EpochSampler(spec))
+        return data_loader(_S3Objects(spec, access), spec, sampler=EpochSampler(spec))
 
 
-class _Objects(PlainFiles):
+class _S3Objects(PlainFiles):
     def __init__(self, spec: LoaderSpec, access: S3Access) -> None:
         from s3torchconnector import S3ClientConfig, S3MapDataset
 
@@ -50,6 +52,7 @@ class _Objects(PlainFiles):
                 throughput_target_gbps=spec.knobs["throughput_target_gbps"],
                 max_attempts=spec.knobs["max_attempts"],
                 force_path_style=access.is_path_style,
+                unsigned=access.anonymous,
                 profile=access.profile,
             ),
         )

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
+from loaderbench.datasets.schema import Ints
+from loaderbench.loaders.adapter import Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.credentials import for_s3fs
+from loaderbench.loaders.shared.formats import ShardedAdapter
 
 if TYPE_CHECKING:
-    from loaderbench.loaders.shared.shards import Scan, Share
+    from loaderbench.loaders.shared.shards import RowFilter, ShardAssignment
 
 
-class Squirrel(Adapter):
+class Squirrel(ShardedAdapter):
     package = Package(
         "squirrel-core",
         modules=("squirrel.driver", "s3fs"),
@@ -28,17 +30,16 @@ class Squirrel(Adapter):
     )
     supports = Support(filter="scan")
     format = "squirrel-2"
-    format_knobs = ("shard_size",)
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"])
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
         from squirrel.driver import MessagepackDriver
 
-        store, size = MessagepackDriver(str(folder)).store, knobs["shard_size"]
-        for number, start in enumerate(range(0, len(data), size)):
-            store.set([data.row(id) for id in range(start, min(start + size, len(data)))], key=f"{number:07d}")
+        store = MessagepackDriver(str(folder)).store
+        for number, ids in enumerate(shards):
+            store.set([data.row(id) for id in ids.tolist()], key=f"{number:07d}")
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         from loaderbench.loaders.shared.shards import ShardStream
@@ -47,17 +48,17 @@ class Squirrel(Adapter):
         return ShardStream(spec, keys, _samples).loader()
 
 
-def _samples(spec: LoaderSpec, share: "Share[str]", scan: "Scan", seed: str) -> Any:
+def _samples(spec: LoaderSpec, assignment: "ShardAssignment", row_filter: "RowFilter", seed: str) -> Any:
     from squirrel.driver import MessagepackDriver
 
     # Made here, in the worker: s3fs does not survive a fork.
     access = spec.location.s3
     driver = MessagepackDriver(spec.location.root, storage_options=for_s3fs(access) if access else {})
     # Threads would fetch nothing ahead, since the store hands them a shard as a lazy generator.
-    rows = driver.get_iter(keys_iterable=share.shards, max_workers=1)
-    if not scan.keeps_all:
-        rows = rows.filter(scan.keeps)
-    rows = rows.to(share.take)
+    rows = driver.get_iter(keys_iterable=assignment.shards, max_workers=1)
+    if not row_filter.keeps_all:
+        rows = rows.filter(row_filter.keeps)
+    rows = rows.to(assignment.take)
     if spec.shuffle:
         rows = rows.shuffle(spec.knobs["shuffle_buffer"], seed=seed)
     return rows.map(spec.work.process)

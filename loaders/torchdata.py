@@ -11,7 +11,7 @@ import numpy as np
 
 from loaderbench.errors import unknown
 from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Resume, Spec, Support
-from loaderbench.loaders.shared.epochs import Running
+from loaderbench.loaders.shared.epochs import GeneratorLoader
 from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles
 
 METHODS = ("process", "thread")
@@ -36,9 +36,9 @@ class TorchData(Adapter):
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         import torch
 
-        # Worker processes are all born with one state of the generators, so each batch is sent a seed for them.
+        # torchdata does not seed its worker processes, so each batch is sent to them with a seed.
         seeds = itertools.count(int(torch.randint(2**31, ()))) if _forks(spec) else itertools.repeat(None)
-        return Running(partial(_epoch, spec, seeds), EpochSampler(spec))
+        return GeneratorLoader(partial(_epoch, spec, seeds), EpochSampler(spec))
 
     def snippet(self, spec: Spec) -> str:
         knobs = spec.knobs
@@ -61,7 +61,7 @@ def _forks(spec: LoaderSpec) -> bool:
 
 
 def _epoch(spec: LoaderSpec, seeds: Iterator[int | None], sampler: EpochSampler) -> Generator[Any, None, None]:
-    """New nodes cost nothing: torchdata starts its workers anew for each epoch anyway."""
+    """Each epoch gets new nodes, which costs nothing: torchdata starts new workers for each epoch anyway."""
     from torchdata import nodes
 
     node = nodes.Batcher(nodes.SamplerWrapper(sampler), spec.batch_size, drop_last=False)
@@ -90,7 +90,7 @@ def _epoch(spec: LoaderSpec, seeds: Iterator[int | None], sampler: EpochSampler)
 
 
 def _stop(mapper: Any) -> None:
-    """Version 0.11 has no public way, and left to itself ends the workers while their batches are being fetched."""
+    """End the workers in order. Version 0.11 has no public way, and would end them while their batches are fetched."""
     with suppress(AttributeError):  # there are no workers, or it is another version
         running = mapper._it._it
         running._stop.set()

@@ -8,32 +8,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.datasets.schema import Field, Row, Schema
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Spec, Support
+from loaderbench.datasets.schema import Field, Ints, Row, Schema
+from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Spec, Support
+from loaderbench.loaders.shared.formats import ShardedAdapter
 from loaderbench.loaders.shared.torch_loader import loader_snippet
 
 if TYPE_CHECKING:
-    from loaderbench.loaders.shared.shards import Scan, Share
+    from loaderbench.loaders.shared.shards import RowFilter, ShardAssignment
 
 
-class WebDataset(Adapter):
+class WebDataset(ShardedAdapter):
     package = Package("webdataset", modules=("webdataset",))
     supports = Support(filter="scan", in_place="tars")
     positive_knobs = ("shuffle_buffer",)
     format = "webdataset-2"
-    format_knobs = ("shard_size",)
+
+    def normalise(self, keys: Keys) -> Keys:
+        # A user's own tars are not cut. The value only keeps the id that stored results have.
+        return {"loader.shard_size": 500, "loader.shard_mb": None} if keys.get("dataset.in_place") else {}
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"])
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
         from webdataset import TarWriter
 
-        size = knobs["shard_size"]
-        # Not ShardWriter, which reads the folder's path as a URL and a format string, and also cuts by bytes.
-        for number, start in enumerate(range(0, len(data), size)):
+        # Not ShardWriter, which reads the folder's path as a URL and a format string.
+        for number, ids in enumerate(shards):
             with (folder / f"{number:07d}.tar").open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-                for id in range(start, min(start + size, len(data))):
+                for id in ids.tolist():
                     tar.write(_to_files(data.manifest.schema, data.row(id), data.manifest.suffix(id)))
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
@@ -45,28 +48,30 @@ class WebDataset(Adapter):
     def snippet(self, spec: Spec) -> str:
         shuffled = f".shuffle({spec.knobs['shuffle_buffer']})" if spec.shuffle else ""
         shards = f"shardshuffle={'len(shards)' if spec.shuffle else False}, nodesplitter=wds.split_by_node"
+        size = spec.knobs["shard_size"]
+        tars = f"tars of {size} samples" if size else "equal tars of shuffled samples, at least one a worker"
         return (
             "import webdataset as wds\n"
-            f"stream = wds.WebDataset(shards, {shards})  # tars of {spec.knobs['shard_size']} samples\n"
+            f"stream = wds.WebDataset(shards, {shards})  # {tars}\n"
             f"batches = stream{shuffled}.map(decode).batched({spec.batch_size})\n"
         ) + loader_snippet(spec, "batches", batch_size=None)
 
 
-def _batches(spec: LoaderSpec, share: "Share[str]", scan: "Scan", seed: str) -> Any:
+def _batches(spec: LoaderSpec, assignment: "ShardAssignment", row_filter: "RowFilter", seed: str) -> Any:
     import webdataset as wds
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     fields = {field.name: field for field in spec.manifest.schema.fields}
     rows = [
-        lambda: _streams(spec, share.shards),
+        lambda: _streams(spec, assignment.shards),
         tar_file_expander,
         partial(group_by_keys, lcase=False),
         wds.map(partial(_to_row, fields)),
     ]
     return wds.DataPipeline(
-        *([lambda: _rows_in_place(spec, share.shards)] if spec.manifest.origin else rows),
-        None if scan.keeps_all else wds.select(scan.keeps),
-        share.take,
+        *([lambda: _rows_in_place(spec, assignment.shards)] if spec.manifest.origin else rows),
+        None if row_filter.keeps_all else wds.select(row_filter.keeps),
+        assignment.take,
         wds.shuffle(spec.knobs["shuffle_buffer"], seed=seed) if spec.shuffle else None,
         wds.map(spec.work.process),
         wds.batched(spec.batch_size, collation_fn=spec.work.collate, partial=True),
@@ -81,7 +86,7 @@ def _streams(spec: LoaderSpec, shards: Iterable[str]) -> Iterator[dict[str, Any]
 
 
 def _rows_in_place(spec: LoaderSpec, shards: Iterable[str]) -> Iterator[Row]:
-    """A user's tars have no ids, so the index gives each image's by its name. A sample of them ends within a tar."""
+    """A user's tars hold no ids, so each image's is looked up by its name in the manifest."""
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     manifest, numbers = spec.manifest, {key: number for number, key in enumerate(spec.files)}
@@ -92,12 +97,12 @@ def _rows_in_place(spec: LoaderSpec, shards: Iterable[str]) -> Iterator[Row]:
             for extension, stored in files.items():
                 if (id := ids.pop(f"{files['__key__']}.{extension}", None)) is not None:
                     yield {"__key__": files["__key__"], **manifest.row(id, stored)}
-            if not ids:
+            if not ids:  # `dataset.samples` may end within a tar
                 break
 
 
 def _to_files(schema: Schema, row: Row, suffix: str) -> dict[str, Any]:
-    """`ID.FIELD.EXTENSION` for each field. Arrays beside the payload share `ID.json`, since each file costs time."""
+    """A file named `ID.FIELD.EXTENSION` for each field. Arrays beside the payload share `ID.json`, which is faster."""
     files: dict[str, Any] = {"__key__": f"{row['id']:07d}"}
     arrays = {}
     for field in schema.fields[1:]:

@@ -30,7 +30,7 @@ def reads_dataset(config: Config) -> bool:
 
 
 def dataset_forecast(config: Config) -> Forecast | None:
-    """Its size, where that is known before it is prepared."""
+    """The dataset's size, where that is known before it is prepared."""
     return catalog.forecast(config.dataset.name, config.dataset.knobs, config.split) if reads_dataset(config) else None
 
 
@@ -94,7 +94,7 @@ def _require_optimisations_of_host(config: Config) -> None:
 
 
 def require_in_place(config: Config) -> None:
-    """What rules it out whatever the library, before any data is looked at."""
+    """Raise `Unsupported` for what rules out `dataset.in_place` with any library, before any data is read."""
     if not config.in_place:
         return
     is_in_bucket, storage = read_source(config) is not None, config.storage

@@ -14,7 +14,7 @@ def transforms(examples: dict[str, Any]) -> dict[str, Any]:
 
 
 def make(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) -> Callable[[int], Iterable[Any]]:
-    dataset = datasets.load_dataset("parquet", data_dir=str(folder), split="train", cache_dir=str(scratch))
+    dataset = datasets.Dataset.from_file(str(folder / "data.arrow"))
     dataset = dataset.cast_column("image", datasets.Image()).with_transform(transforms)
     loader = DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
     return lambda epoch: (batch["image"] for batch in loader)

@@ -1,6 +1,7 @@
-shard_size: 1000  # the most samples in a Parquet file
+shard_mb: null  # the most in a Parquet file, by default 64; there are enough for the readers, and for training they are stored shuffled
+shard_size: null  # or this many samples in a Parquet file, in the dataset's order
 row_group_size: 100  # the most samples in a row group, the unit of reading
-streaming: true  # false copies local files to Arrow during init_s and maps the copy, which cache=cold does not evict
+streaming: null  # false maps an Arrow file, the default on a local disk; true, the default elsewhere, streams Parquet
 reshard: true  # assign row groups, not files, to ranks and workers; a worker without a shard stays idle
 shuffle_buffer: 1000  # samples per worker
 interleave: 10  # shards that fill a worker's buffer at once (max_buffer_input_shards)

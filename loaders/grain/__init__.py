@@ -5,9 +5,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
-from loaderbench.loaders.shared.records import to_record
+from loaderbench.loaders.shared.formats import cut, to_record
 
 
 class Grain(Adapter):
@@ -24,19 +26,19 @@ class Grain(Adapter):
     def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
         from array_record.python.array_record_module import ArrayRecordWriter
 
-        size = knobs["shard_size"]
-        for number, start in enumerate(range(0, len(data), size)):
-            # One record to a group is what it asks for random access.
+        for number, ids in enumerate(cut(np.arange(len(data)), knobs["shard_size"])):
+            # Grain's guide asks for one record to a group, for random access.
             path = str(folder / f"{number:07d}.array_record")
             with closing(ArrayRecordWriter(path, "group_size:1,uncompressed")) as writer:
-                for id in range(start, min(start + size, len(data))):
+                for id in ids.tolist():
                     writer.write(to_record(data.manifest.schema, data.row(id)))
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
-        from loaderbench.loaders.grain.loader import RankLoader
+        from loaderbench.loaders.grain.loader import GrainLoader
 
-        return RankLoader(spec)
+        return GrainLoader(spec)
 
     def queue_depth(self, workers: int, batch_size: int, knobs: Knobs) -> int:
         # A worker's queue and the thread that empties it each hold `prefetch` batches, and one more in hand.
-        return workers * (2 * int(knobs["prefetch"]) + 2 if knobs["spawn_workers"] else int(knobs["prefetch"]) + 1)
+        each = 2 * int(knobs["prefetch"]) + 2 if knobs["spawn_workers"] else int(knobs["prefetch"]) + 1
+        return workers * each + 2 * bool(workers)  # the thread that pins holds two more

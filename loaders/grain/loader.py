@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_map_only
 
 from loaderbench.datasets.schema import Batch, Sample, Work
 from loaderbench.loaders.adapter import LoaderSpec
-from loaderbench.loaders.shared.records import to_row
+from loaderbench.loaders.shared.formats import from_record
+from loaderbench.loaders.shared.torch_loader import pinned
 
 
-class RankLoader:
+class GrainLoader:
     def __init__(self, spec: LoaderSpec) -> None:
         self.spec = spec
         self.iterator: Any = None
@@ -28,7 +29,7 @@ class RankLoader:
         self.epoch = 0
 
     def seek(self, epoch: int, batches: int = 0, state: Any = None) -> None:
-        """Grain's own state is such an index too, but one for each worker, which ties it to their number."""
+        """Grain's own state is not used: it has an index for each worker, which ties it to their number."""
         self.epoch, self.wanted = epoch, epoch * self.length + batches
 
     def __iter__(self) -> Iterator[Batch]:
@@ -45,15 +46,15 @@ class RankLoader:
         for index in range(start, end):
             if self.iterator is None or index < self.first:
                 self.close()
-                self.iterator, self.first = iter(_prefetched(self.batches[index:], self.spec)), index
-            elif index != self.index:  # which keeps the workers
+                self.iterator, self.first = iter(_as_tensors(self.batches[index:], self.spec)), index
+            elif index != self.index:  # setting the state keeps the workers, which take seconds to start
                 self.iterator.set_state(_state_at(index - self.first, self.iterator.get_state()))
             batch, self.index = next(self.iterator), index + 1
-            yield tree_map_only(np.ndarray, partial(_to_tensor, self.spec.pin_memory), batch)
+            yield batch
 
 
-class _Share(grain.MapDataset):  # type: ignore[misc]
-    """A rank's turns in each epoch's order. A slice would take them across epochs, and so change their number."""
+class _RankSlice(grain.MapDataset):  # type: ignore[misc]
+    """Every `ranks`th sample of each epoch. A plain slice strides across epochs, so their lengths would vary."""
 
     def __init__(self, parent: Any, spec: LoaderSpec, length: int) -> None:
         super().__init__(parent)
@@ -69,7 +70,7 @@ class _Share(grain.MapDataset):  # type: ignore[misc]
         return self._parent[epoch * len(self._parent) + turn * self.ranks + self.rank]
 
 
-class _Selected:
+class _SelectedRecords:
     """A source of the records that a filter keeps."""
 
     def __init__(self, spec: LoaderSpec) -> None:
@@ -92,12 +93,22 @@ def _files(spec: LoaderSpec) -> list[str]:
 
 
 def _batches(spec: LoaderSpec, share: int) -> Any:
-    records = grain.MapDataset.source(_Selected(spec))
+    records = grain.MapDataset.source(_SelectedRecords(spec))
     if spec.shuffle:  # it adds the epoch to the seed, so that seed 1 would be seed 0 an epoch later
         records = records.shuffle(int(np.random.SeedSequence(spec.seed).generate_state(1)[0]))
-    samples = _Share(records, spec, share).map(partial(_process, spec.work))
+    samples = _RankSlice(records, spec, share).map(partial(_process, spec.work))
     batches = samples.batch(spec.batch_size, batch_fn=partial(_collate, spec.work))
     return batches.repeat(sys.maxsize // (2 * len(spec.ids())))
+
+
+def _as_tensors(batches: Any, spec: LoaderSpec) -> Any:
+    """With a GPU they are also pinned: on a thread of their own, as DataLoader does when it has workers."""
+    # A tensor keeps its array, and so the array's shared memory.
+    tensors = _prefetched(batches, spec).map(partial(tree_map_only, np.ndarray, torch.from_numpy))
+    if not spec.pin_memory:
+        return tensors
+    tensors = tensors.map(partial(pinned, spec.device))
+    return grain.experimental.ThreadPrefetchIterDataset(tensors, prefetch_buffer_size=1) if spec.workers else tensors
 
 
 def _prefetched(batches: Any, spec: LoaderSpec) -> Any:
@@ -111,7 +122,7 @@ def _prefetched(batches: Any, spec: LoaderSpec) -> Any:
 
 
 def _state_at(index: int, state: dict[str, Any]) -> dict[str, Any]:
-    """Workers take turns, and each has an index into its own batches."""
+    """Grain's state before batch `index`. Workers take turns, and each has an index into its own batches."""
     if "next_index" in state:
         return {"next_index": index}
     workers = len(state["iterators_in_use_states"])
@@ -126,14 +137,9 @@ def _start_worker(seed: int, worker: int, workers: int) -> None:
 
 
 def _process(work: Work, record: bytes) -> Sample:
-    return work.process(to_row(work.schema, record))
+    return work.process(from_record(work.schema, record))
 
 
 def _collate(work: Work, samples: Sequence[Sample]) -> Any:
     """As numpy arrays, which Grain sends through shared memory."""
     return tree_map_only(torch.Tensor, torch.Tensor.numpy, work.collate(samples))
-
-
-def _to_tensor(pin: bool, array: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(array)  # which keeps the array, and so its shared memory
-    return tensor.pin_memory() if pin else tensor

@@ -1,4 +1,4 @@
-"""Hugging Face datasets over Parquet files, read through PyTorch's DataLoader."""
+"""Hugging Face datasets in PyTorch's DataLoader: a mapped Arrow file on a disk, or else a stream of Parquet files."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.schema import Ints
 from loaderbench.errors import Unavailable, Unsupported
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Resume, Support
+from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Resume, Support
+from loaderbench.loaders.shared.formats import ShardedAdapter
 
 
-class HuggingFace(Adapter):
+class HuggingFace(ShardedAdapter):
     package = Package(
         "datasets",
         modules=("datasets", "s3fs"),
@@ -29,11 +31,23 @@ class HuggingFace(Adapter):
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         },
     )
-    supports = Support(filter="query", resume="lossy", in_place="parquet")
+    supports = Support(filter="query", resume="exact", in_place="parquet")
     positive_knobs = ("row_group_size", "shuffle_buffer", "interleave")
     order_knobs = ("streaming", "reshard", "shuffle_buffer", "interleave")
-    format = "parquet"
+    format = "huggingface"
     format_knobs = ("shard_size", "row_group_size")
+
+    def normalise(self, keys: Keys) -> Keys:
+        in_place, streaming = keys.get("dataset.in_place"), keys["loader.streaming"]
+        if streaming is None:
+            streaming = bool(in_place) or keys["storage"] != "local"
+        if streaming and not in_place:
+            return {"loader.streaming": True}
+        # No shards are cut. In place, the value only keeps the id that stored results have.
+        return {"loader.streaming": streaming, "loader.shard_size": 1000 if in_place else None, "loader.shard_mb": None}
+
+    def layout(self, keys: Keys, nbytes: int) -> Knobs:
+        return super().layout(keys, nbytes) if keys["loader.streaming"] else {"arrow": True}
 
     def shuffle_buffer(self, workers: int, knobs: Knobs) -> int:
         return max(workers, 1) * int(knobs["shuffle_buffer"]) if knobs["streaming"] else 0
@@ -41,15 +55,13 @@ class HuggingFace(Adapter):
     def resume(self, spec: LoaderSpec) -> Resume:
         return "lossy" if spec.knobs["streaming"] and spec.shuffle else "exact"  # its state leaves out the buffer
 
-    def caution(self, spec: LoaderSpec) -> str | None:
-        if not spec.knobs["streaming"] or spec.location.s3 or spec.manifest.origin:
-            return None
-        return "It streams, where its guide maps an Arrow copy of local data: measure loader.streaming=false too."
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
+        from loaderbench.loaders.huggingface.loader import write_arrow, write_parquet
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
-        from loaderbench.loaders.huggingface.parquet import write_parquet
-
-        write_parquet(data, folder, knobs["shard_size"], knobs["row_group_size"])
+        if knobs.get("arrow"):
+            write_arrow(data, folder, knobs["row_group_size"])
+        else:
+            write_parquet(data, shards, folder, knobs["row_group_size"])
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         if find_spec("datasets.distributed") is None:
@@ -57,7 +69,9 @@ class HuggingFace(Adapter):
         from loaderbench.loaders.huggingface.loader import mapped, streamed
 
         if spec.location.s3 and not spec.knobs["streaming"]:
-            raise Unsupported("With loader.streaming=false it would download everything first, then read a local copy.")
+            raise Unsupported(
+                "With loader.streaming=false it maps a local file, so it would download everything first."
+            )
         if spec.manifest.origin and not spec.knobs["streaming"]:
             raise Unsupported("With loader.streaming=false it would copy everything first, which in place rules out.")
         if not len(spec.ids()):

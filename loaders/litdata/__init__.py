@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
-from loaderbench.errors import Unsupported
-from loaderbench.loaders.adapter import Adapter, Keys, Knobs, LoaderSpec, Package, Support
-from loaderbench.loaders.litdata import blocks
+from loaderbench.datasets.schema import Ints
+from loaderbench.errors import Unsupported, UsageError
+from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.credentials import refuse_special_access
+from loaderbench.loaders.shared.formats import ShardedAdapter
+from loaderbench.loaders.shared.own_operators import may_default_to_own_decoder
 from loaderbench.loaders.shared.torch_loader import loader_options
 
 
-class LitData(Adapter):
+class LitData(ShardedAdapter):
     package = Package(
         "litdata",
         modules=("litdata",),
@@ -24,31 +27,30 @@ class LitData(Adapter):
     supports = Support(filter="index", resume="lossy", optimisations=("decoder=native",), caches_downloads=True)
     positive_knobs = ("max_pre_download",)
     order_knobs = ("item_shuffle_window",)
-    format, native_format = "litdata-2", "litdata-images-1"
-    format_knobs = ("shard_size",)
+    format = "litdata-2"
+
+    def normalise(self, keys: Keys) -> Keys:
+        if keys["decoder"] == "native" or may_default_to_own_decoder(keys):
+            return {"decoder": "native"}
+        return {"loader.item_shuffle_window": 256} if keys["loader.item_shuffle_window"] is None else {}
+
+    def check(self, knobs: Knobs) -> None:
+        super().check(knobs)
+        if type(window := knobs["item_shuffle_window"] or 0) is not int or window < 0:
+            raise UsageError(f"loader.item_shuffle_window must be a whole number from 0 on, not {window!r}.")
 
     def layout(self, keys: Keys, nbytes: int) -> Knobs:
-        return {"native": True} if keys["decoder"] == "native" else {}
+        return {**super().layout(keys, nbytes), **({"native": True} if keys["decoder"] == "native" else {})}
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
-        from litdata import Image
-        from litdata.streaming import Cache
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
+        from loaderbench.loaders.litdata.loader import write_chunks
 
-        # The writer behind optimize(). Used directly it spawns nothing, and a sample's position is its id.
-        tokens = blocks.item_loader(data.manifest)
-        # For tokens it counts those, not samples.
-        size = knobs["shard_size"] * (tokens.state_dict()["block_size"] if tokens else 1)
-        chunks = Cache(str(folder), chunk_size=size, item_loader=tokens)
-        payload = data.manifest.schema.payload
-        for row in data.rows():
-            typed = {payload.name: Image(bytes=row[payload.name])} if knobs.get("native") else {}
-            chunks[row["id"]] = blocks.to_block(payload, row) if tokens else {**row, **typed}
-        chunks.done()
-        chunks.merge()
+        write_chunks(data, shards, folder, typed_images=knobs.get("native", False))
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
-        from loaderbench.loaders.litdata.stream import Loader, open_stream
+        from loaderbench.loaders.litdata.loader import LitDataLoader, open_dataset
 
+        refuse_special_access("LitData", spec.location.s3)
         count = len(spec.ids())
         if spec.world_size > 1 and count < spec.world_size * spec.batch_size:
             raise Unsupported(
@@ -57,7 +59,7 @@ class LitData(Adapter):
             )
         if not count:
             return ()
-        loader: Iterable[Any] = Loader(open_stream(spec), **loader_options(spec))
+        loader: Iterable[Any] = LitDataLoader(open_dataset(spec), **loader_options(spec))
         return loader
 
     def decoder(self, spec: LoaderSpec) -> str:

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.schema import Ints
 from loaderbench.errors import unknown
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.formats import ShardedAdapter
 
 SHUFFLES = ("py1e", "py1br", "py1s", "py2s", "naive")
 
 
-class Mosaic(Adapter):
+class Mosaic(ShardedAdapter):
     package = Package(
         "mosaicml-streaming",
         modules=("streaming",),
@@ -33,13 +35,18 @@ class Mosaic(Adapter):
     positive_knobs = ("shuffle_buffer", "predownload")
     order_knobs = ("shuffle_algo", "shuffle_buffer")
     format = "mds-2"
-    format_knobs = ("shard_size",)
 
     def check(self, knobs: Knobs) -> None:
+        super().check(knobs)
         if knobs["shuffle_algo"] not in SHUFFLES:
             raise unknown("loader.shuffle_algo", knobs["shuffle_algo"], SHUFFLES)
 
-    def write(self, data: Prepared, folder: Path, knobs: Knobs) -> None:
+    def layout(self, keys: Keys, nbytes: int) -> Knobs:
+        # Its own shuffle mixes all shards, and a rank's workers read the same ones. So neither bears on the copy, and
+        # a checkpoint stays valid with other workers.
+        return super().layout({**keys, "workers": 0, "shuffle": False}, nbytes)
+
+    def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
         from streaming import MDSWriter
 
         schema = data.manifest.schema
@@ -48,19 +55,19 @@ class Mosaic(Adapter):
         if schema.payload.kind == "array" and data.manifest.nbytes.all():
             columns[schema.payload.name] = f"ndarray:{schema.payload.dtype}"
         arrays = [field for field in schema.fields if field.kind == "array" and columns[field.name] == "bytes"]
-        with MDSWriter(out=str(folder), columns=columns) as writer:
-            for row in data.rows():
-                writer.write({**row, **{field.name: field.to_bytes(row[field.name]) for field in arrays}})
-                if len(writer.new_samples) == knobs["shard_size"]:  # by itself it cuts only by bytes, at 64 MB
-                    writer.flush_shard()
-                    writer._reset_cache()
+        with MDSWriter(out=str(folder), columns=columns, size_limit="64mb" if knobs["shard_size"] else None) as writer:
+            for ids in shards:
+                for row in map(data.row, ids.tolist()):
+                    writer.write({**row, **{field.name: field.to_bytes(row[field.name]) for field in arrays}})
+                writer.flush_shard()  # by itself it cuts only by bytes
+                writer._reset_cache()
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
-        from loaderbench.loaders.mosaic.dataset import Loader, Samples
+        from loaderbench.loaders.mosaic.loader import MosaicDataset, MosaicLoader
 
         if not len(spec.ids()):
             return ()
-        return Loader(Samples(spec), spec)
+        return MosaicLoader(MosaicDataset(spec), spec)
 
     def evening_out(self, spec: LoaderSpec) -> tuple[int, int]:
         return 0, -len(spec.ids()) % spec.world_size

@@ -1,4 +1,4 @@
-"""Which interpreter runs a library, and which version it has."""
+"""Which interpreter runs a library: ours, that of its own environment, or one that the user names."""
 
 import json
 import os
@@ -9,8 +9,7 @@ import site
 import subprocess
 import sys
 import sysconfig
-import venv
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -19,9 +18,55 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from platformdirs import user_cache_path
 
-from loaderbench.datasets.cache import build_once, digest
+from loaderbench.datasets.cache import digest
 from loaderbench.errors import Unavailable, UsageError
 from loaderbench.loaders.adapter import Package
+
+_BORROW = str(Path(__file__).with_name("borrow"))
+_PROBE = """
+import json, sys
+versions = {}
+if sys.version_info >= (3, 8):
+    from importlib import metadata
+    for name in sys.argv[1:]:
+        versions[name] = next((each.version for each in metadata.distributions(name=name)), None)
+print(json.dumps(["%d.%d" % sys.version_info[:2], versions]))
+"""
+
+
+@dataclass(frozen=True)
+class Installation:
+    python: str
+    version: str
+    environment: Mapping[str, str] = field(default_factory=dict)  # variables to add when starting `python`
+
+
+@cache
+def locate(name: str, package: Package, python: str | None = None) -> Installation:
+    """Find the library without importing it. `python` is the user's choice of interpreter (`loader.python`).
+
+    Raises `Unavailable` when the library is not there, and `UsageError` when `python` is no interpreter that fits.
+    """
+    if python:
+        python = resolve(python)
+        return Installation(python, own_version(python, package.distribution), lending())
+    if package.isolated and (folder := _find(package)):
+        version = version_of(package.distribution, site_folder(folder))
+        if version := version or version_of(package.distribution):
+            return Installation(str(interpreter(folder)), version)
+    # A library that shares our environment may be in any version. An isolated one works only with its pins.
+    wanting = _unmet(package) if package.isolated else absent(package)
+    version = version_of(package.distribution)
+    if version and not wanting:
+        return Installation(sys.executable, version)
+    raise Unavailable(_remedy(name, package, wanting[0].name if version else package.distribution))
+
+
+def _remedy(name: str, package: Package, missing: str) -> str:
+    command = f"`loaderbench install {name}`" if pins(package) else f"`pip install {package.distribution}`"
+    if (reason := obstacle(package)) is None:
+        return f"{missing} is not installed: run {command}."
+    return f"{reason} Then run {command}." if has_build(package) else reason
 
 
 def our_site_folders() -> list[str]:
@@ -38,39 +83,15 @@ def site_folder(environment: Path) -> Path:
     return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
 
 
-def find(package: Package) -> Path | None:
-    return next((folder for folder in _places(package) if folder.is_dir()), None)
+def _find(package: Package) -> Path | None:
+    return next((folder for folder in places(package) if folder.is_dir()), None)
 
 
-def create(package: Package, fill: Callable[[Path], object]) -> Path:
-    """Make the environment, and call `fill` with its interpreter. It gets its name only when that has succeeded."""
-
-    def build(folder: Path) -> None:
-        venv.create(folder, symlinks=True)
-        # Unlike a bare path, `addsitedir` also reads the `.pth` files there, which editable installs consist of.
-        lines = (f"import site; site.addsitedir({ours!a})\n" for ours in our_site_folders())
-        (site_folder(folder) / "loaderbench-borrowed.pth").write_text("".join(lines), encoding="ascii")
-        fill(interpreter(folder))
-
-    for folder in _places(package):
-        if _writable(folder.parent):
-            return build_once(folder, build)
-    raise Unavailable(f"Neither {sys.prefix} nor {folder.parent} is writable: set XDG_CACHE_HOME to a place that is.")
-
-
-def _places(package: Package) -> list[Path]:
-    # Other pins, or another environment to borrow from, make another environment.
+def places(package: Package) -> list[Path]:
+    """Where its own environment may be. Other pins, or another environment to borrow from, give other names."""
     identity = digest(package.requirements, package.without_dependencies, our_site_folders(), sys.version_info[:2])
     roots = Path(sys.prefix, "share", "loaderbench"), user_cache_path("loaderbench")
     return [root / "environments" / f"{package.distribution}-{identity}" for root in roots]
-
-
-def _writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)
 
 
 def version_of(distribution: str, folder: Path | None = None) -> str | None:
@@ -86,12 +107,12 @@ def pins(package: Package) -> list[Requirement]:
 
 
 def absent(package: Package) -> list[Requirement]:
-    """Those of which this environment has no version at all."""
+    """The requirements of which this environment has no version at all."""
     return [pin for pin in pins(package) if version_of(pin.name) is None]
 
 
-def unmet(package: Package) -> list[Requirement]:
-    """Those of which this environment has no version, or another."""
+def _unmet(package: Package) -> list[Requirement]:
+    """The requirements of which this environment has no version, or another."""
     return [pin for pin in pins(package) if not ((version := version_of(pin.name)) and version in pin.specifier)]
 
 
@@ -110,20 +131,8 @@ def _this_platform() -> str:
     return f"{sys.platform}-{platform.machine()}"
 
 
-_BORROW = str(Path(__file__).with_name("borrow"))
-_PROBE = """
-import json, sys
-versions = {}
-if sys.version_info >= (3, 8):
-    from importlib import metadata
-    for name in sys.argv[1:]:
-        versions[name] = next((each.version for each in metadata.distributions(name=name)), None)
-print(json.dumps(["%d.%d" % sys.version_info[:2], versions]))
-"""
-
-
 def resolve(python: str) -> str:
-    """An interpreter, given as a path, a command or an environment's folder. Links stay: they pick the environment."""
+    """An interpreter, given as a path, a command or a folder. Links are not followed: they select the environment."""
     path = Path(python).expanduser()
     found = shutil.which(interpreter(path) if path.is_dir() else os.path.expanduser(python))  # noqa: PTH111
     if found is None:
@@ -132,7 +141,7 @@ def resolve(python: str) -> str:
 
 
 def own_version(python: str, distribution: str) -> str:
-    """The version that this interpreter has without our help, once it is clear that it can borrow the rest."""
+    """The library's version in the user's interpreter. Raises if that interpreter cannot borrow our other packages."""
     minor, theirs = _probe(python, distribution, "torch", "torchvision", "loaderbench")
     ours = "{}.{}".format(*sys.version_info)
     if minor != ours:
@@ -178,38 +187,3 @@ def _probe(python: str, *distributions: str) -> tuple[str, dict[str, str | None]
     except (OSError, subprocess.SubprocessError, ValueError, TypeError, IndexError):
         raise UsageError(f"loader.python={python} does not run as Python: give an interpreter that does.") from None
     return minor, versions
-
-
-@dataclass(frozen=True)
-class Installation:
-    python: str
-    version: str
-    environment: Mapping[str, str] = field(default_factory=dict)  # variables to add when starting `python`
-
-
-@cache
-def locate(name: str, package: Package, python: str | None = None) -> Installation:
-    """Find the library without importing it. `python` is the user's choice of interpreter (`loader.python`).
-
-    Raises `Unavailable` when the library is not there, and `UsageError` when `python` is no interpreter that fits.
-    """
-    if python:
-        python = resolve(python)
-        return Installation(python, own_version(python, package.distribution), lending())
-    if package.isolated and (folder := find(package)):
-        version = version_of(package.distribution, site_folder(folder))
-        if version := version or version_of(package.distribution):
-            return Installation(str(interpreter(folder)), version)
-    # A library that fits may be here in the user's own version. One that clashes works only with its pins.
-    wanting = unmet(package) if package.isolated else absent(package)
-    version = version_of(package.distribution)
-    if version and not wanting:
-        return Installation(sys.executable, version)
-    raise Unavailable(_remedy(name, package, wanting[0].name if version else package.distribution))
-
-
-def _remedy(name: str, package: Package, missing: str) -> str:
-    command = f"`loaderbench install {name}`" if pins(package) else f"`pip install {package.distribution}`"
-    if (reason := obstacle(package)) is None:
-        return f"{missing} is not installed: run {command}."
-    return f"{reason} Then run {command}." if has_build(package) else reason

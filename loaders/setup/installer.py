@@ -6,13 +6,15 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
+import venv
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from packaging.requirements import Requirement
 
+from loaderbench.datasets.cache import build_once
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.adapter import Package
 from loaderbench.loaders.setup import environments
@@ -25,7 +27,7 @@ SHOWN_LINES = 25
 
 
 class InstallFailed(Exception):
-    """pip gave up. The message ends with its last words."""
+    """pip failed. The message ends with the last lines of its output."""
 
 
 def install(name: str, package: Package) -> Installation:
@@ -42,7 +44,7 @@ def install(name: str, package: Package) -> Installation:
         raise Unavailable(f"This environment has no pip: run `{shlex.quote(sys.executable)} -m ensurepip`.")
     if package.isolated:
         log.info("Installing %s into an environment of its own…", package.distribution)
-        environments.create(package, lambda python: _fill(python, package, environments.pins(package), KEPT))
+        _create_environment(package, lambda python: _fill(python, package, environments.pins(package), KEPT))
     else:
         log.info("Installing %s…", package.distribution)
         _fill(Path(sys.executable), package, environments.absent(package), (*KEPT, "numpy"))
@@ -50,6 +52,30 @@ def install(name: str, package: Package) -> Installation:
     found = locate(name, package)
     log.info("Installed %s %s.", package.distribution, found.version)
     return found
+
+
+def _create_environment(package: Package, fill: Callable[[Path], object]) -> Path:
+    """Make the environment, and call `fill` with its interpreter. It gets its name only when that has succeeded."""
+
+    def build(folder: Path) -> None:
+        venv.create(folder, symlinks=True)
+        # Unlike a bare path, `addsitedir` also reads the `.pth` files there, which editable installs consist of.
+        lines = (f"import site; site.addsitedir({ours!a})\n" for ours in environments.our_site_folders())
+        (environments.site_folder(folder) / "loaderbench-borrowed.pth").write_text("".join(lines), encoding="ascii")
+        fill(environments.interpreter(folder))
+
+    for folder in environments.places(package):
+        if _writable(folder.parent):
+            return build_once(folder, build)
+    raise Unavailable(f"Neither {sys.prefix} nor {folder.parent} is writable: set XDG_CACHE_HOME to a place that is.")
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
 
 
 def _fill(python: Path, package: Package, wanted: Sequence[Requirement], kept: Collection[str]) -> None:
@@ -78,5 +104,5 @@ def _pip(python: Path, arguments: Sequence[str], variables: Mapping[str, str]) -
         errors="replace",
     )
     if done.returncode:
-        last_words = "\n".join(done.stdout.splitlines()[-SHOWN_LINES:])
-        raise InstallFailed(f"pip ended with status {done.returncode}:\n{last_words}")
+        tail = "\n".join(done.stdout.splitlines()[-SHOWN_LINES:])
+        raise InstallFailed(f"pip ended with status {done.returncode}:\n{tail}")

@@ -3,10 +3,16 @@
 from typing import TYPE_CHECKING
 
 from loaderbench.errors import Unsupported
-from loaderbench.loaders.adapter import ImageSpec
+from loaderbench.loaders.adapter import ImageSpec, Keys
 
 if TYPE_CHECKING:
     from loaderbench.datasets.image.work import ImageWork
+
+
+def may_default_to_own_decoder(keys: Keys) -> bool:
+    """Whether the decoder was left open, and nothing needs the shared one. Images in place may be of any kind."""
+    needs_shared = keys["reduced_decode"] or keys["transform"] == "custom" or keys.get("dataset.in_place")
+    return keys["decoder"] is None and not needs_shared
 
 
 def refuse_foreign_work(library: str, work: "ImageWork") -> None:

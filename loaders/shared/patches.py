@@ -1,4 +1,4 @@
-"""Changing for a while what a library looks up by itself, where it takes no option."""
+"""Temporary patches, for settings that a library looks up by itself and takes no option for."""
 
 import os
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def ranks_as_in(spec: Spec) -> Iterator[None]:
-    """A library sees the process group, or else itself alone, so that it does not split a rank's share again."""
+    """Hide the process group if the spec has one rank, so that the library does not shard a rank's subset again."""
     from torch import distributed
 
     if spec.world_size == 1:

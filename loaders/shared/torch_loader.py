@@ -5,31 +5,45 @@ from typing import Any, cast
 
 import numpy as np
 
-from loaderbench.datasets.schema import Sample
+from loaderbench.datasets.schema import Batch, Ints, Sample
 from loaderbench.loaders.adapter import LoaderSpec, Spec
 
 
 class EpochSampler:
-    """This rank's ids, in a new order on each pass: PyTorch's round robin, without its padding."""
+    """This rank's ids, in a new order on each pass: PyTorch's DistributedSampler, without its padding.
+
+    Args:
+        spec: Gives the seed, the rank and whether to shuffle.
+        ids: The ids of all ranks together, if the library has selected them. By default `spec.ids()`.
+    """
 
     def __init__(self, spec: LoaderSpec, ids: Any = None) -> None:
         self.spec = spec
-        self.ids = spec.ids() if ids is None else np.asarray(ids)
+        self.ids: Ints = spec.ids() if ids is None else np.asarray(ids)
         self.epoch = self._skipped = 0
 
     def seek(self, epoch: int, batches: int = 0, state: Any = None) -> None:
-        """The next pass is that epoch's, without its first batches. Nothing is read to get there."""
+        """Choose where the next pass starts. Nothing is read to get there.
+
+        Args:
+            epoch: Counted from 0.
+            batches: How many of its first batches to leave out.
+            state: Ignored, since the order follows from the seed and the epoch.
+        """
         self.epoch, self._skipped = epoch, batches * self.spec.batch_size
+
+    def order(self, epoch: int) -> Ints:
+        """That epoch's ids, before they are dealt to the ranks."""
+        return np.random.default_rng([self.spec.seed, epoch]).permutation(self.ids) if self.spec.shuffle else self.ids
 
     def __len__(self) -> int:
         return len(range(self.spec.rank, len(self.ids), self.spec.world_size))
 
     def __iter__(self) -> Iterator[int]:
         # A generator, so that an iterator which is made and never read uses up no epoch.
-        spec = self.spec
-        ids = np.random.default_rng([spec.seed, self.epoch]).permutation(self.ids) if spec.shuffle else self.ids
-        skipped, self._skipped, self.epoch = self._skipped, 0, self.epoch + 1
-        yield from ids[spec.rank :: spec.world_size][skipped:].tolist()
+        ids = self.order(self.epoch)[self.spec.rank :: self.spec.world_size][self._skipped :]
+        self._skipped, self.epoch = 0, self.epoch + 1
+        yield from ids.tolist()
 
 
 class PlainFiles:
@@ -57,7 +71,7 @@ def loader_options(spec: LoaderSpec) -> dict[str, Any]:
 
 
 def loader_snippet(spec: Spec, first: str = "dataset", **changes: Any) -> str:
-    """The call of DataLoader with the same arguments. By default it is of a map-style `dataset`."""
+    """Python code that calls DataLoader with the same arguments, on a map-style dataset unless there are `changes`."""
     imports, order, reminder = "DataLoader", [f"shuffle={spec.shuffle}"], ""
     if changes:
         order = []
@@ -78,7 +92,13 @@ def _plain_options(spec: Spec) -> dict[str, Any]:
 
 
 def data_loader(dataset: Any, spec: LoaderSpec, **options: Any) -> Iterable[Any]:
-    """With an `EpochSampler` it can `seek`, and so resumes exactly."""
+    """PyTorch's DataLoader with the spec's settings. With an `EpochSampler` it can `seek`, and so resumes exactly.
+
+    Args:
+        dataset: Gives what `spec.work.process` returns.
+        spec: Gives the batch size, the workers and the collation, and the knobs `prefetch` and `persistent_workers`.
+        options: Further arguments of DataLoader, such as `sampler`. They replace the spec's.
+    """
     from torch.utils.data import DataLoader
 
     loader: Any = DataLoader(dataset, **loader_options(spec) | options)
@@ -86,3 +106,12 @@ def data_loader(dataset: Any, spec: LoaderSpec, **options: Any) -> Iterable[Any]
     if isinstance(sampler, EpochSampler):
         loader.seek = sampler.seek
     return cast(Iterable[Any], loader)
+
+
+def pinned(device: str, batch: Batch) -> Batch:
+    """The batch in page-locked memory, for libraries that do not pin. Call it off the training thread."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    with torch.cuda.device(device):  # a new thread would otherwise make a context on the first GPU
+        return cast(Batch, tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch))

@@ -3,12 +3,14 @@
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from loaderbench.loaders.adapter import Adapter, Knobs, LoaderSpec, Package, Support
-from loaderbench.loaders.shared.epochs import Running
-from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles
+from loaderbench.errors import Unavailable
+from loaderbench.loaders.adapter import Adapter, Keys, Knobs, LoaderSpec, Package, Support
+from loaderbench.loaders.shared.epochs import GeneratorLoader
+from loaderbench.loaders.shared.own_operators import may_default_to_own_decoder
+from loaderbench.loaders.shared.torch_loader import EpochSampler, PlainFiles, pinned
 
 
 class Spdl(Adapter):
@@ -22,19 +24,35 @@ class Spdl(Adapter):
         # Beside the sink, four stages hold a batch each and three queues two; the rest are samples around the decoders.
         return int(knobs["prefetch"]) + 10 + -(-(2 * max(workers, 1) + 3) // batch_size)
 
+    def normalise(self, keys: Keys) -> Keys:
+        is_native = keys["decoder"] == "native" or (may_default_to_own_decoder(keys) and _has_ffmpeg())
+        if not is_native:
+            return {"loader.upsample_chroma": None}
+        return {"decoder": "native", "loader.upsample_chroma": keys["loader.upsample_chroma"] is not False}
+
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         if spec.work.decoder == "native":
-            from loaderbench.loaders.spdl.images import with_own_decoder
+            if not _has_ffmpeg():
+                raise Unavailable("spdl.io needs FFmpeg's libraries: install ffmpeg, from apt or conda-forge.")
+            from loaderbench.loaders.spdl.decoder import with_own_decoder
 
-            spec = replace(spec, work=with_own_decoder(spec.of_images().work))
-        return Running(partial(_epoch, spec, PlainFiles(spec)), EpochSampler(spec))
+            spec = replace(spec, work=with_own_decoder(spec.of_images()))
+        return GeneratorLoader(partial(_epoch, spec, PlainFiles(spec)), EpochSampler(spec))
 
     def decoder(self, spec: LoaderSpec) -> str:
         return "spdl" if spec.work.decoder == "native" else spec.work.decoder
 
-    def pixel_tolerance(self, spec: LoaderSpec) -> float:
-        # FFmpeg scales the colour planes as they are stored, often at half the size.
-        return 4.0 if spec.work.decoder == "native" else super().pixel_tolerance(spec)
+
+@cache
+def _has_ffmpeg() -> bool:
+    """Whether SPDL can load FFmpeg's libraries. Asking does not import torch."""
+    try:
+        from spdl.io.utils import get_ffmpeg_versions
+
+        get_ffmpeg_versions()
+    except (ImportError, RuntimeError):
+        return False
+    return True
 
 
 def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Generator[Any, None, None]:
@@ -53,7 +71,7 @@ def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Genera
         if spec.location.s3 is None:
             decode(files.__getitem__)
         else:
-            spec.location.s3.client()  # here, or each thread would make its own
+            spec.location.s3.client()  # made once, before the threads ask for it
             builder.pipe(lambda id: (id, files.read(id)), concurrency=downloads, output_order=order)
             decode(lambda fetched: files.sample(*fetched))
         builder.aggregate(spec.batch_size).pipe(spec.work.collate, executor=workers)
@@ -62,7 +80,7 @@ def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Genera
 
             builder.pipe(transfer_tensor_h2d, executor=copying)
         elif spec.pin_memory:
-            builder.pipe(partial(_pin, spec.device), executor=workers)
+            builder.pipe(partial(pinned, spec.device), executor=workers)
         # By default a sample that fails is logged and left out.
         pipeline = builder.add_sink(spec.knobs["prefetch"]).build(num_threads=downloads, max_failures=0)
         try:
@@ -71,10 +89,3 @@ def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Genera
         except PipelineFailure as failure:  # which says only that some stage failed
             first = failure.exceptions[0]
             raise first.__cause__ or first from None
-
-
-def _pin(device: str, batch: dict[str, Any]) -> dict[str, Any]:
-    import torch
-
-    with torch.cuda.device(device):
-        return {name: value.pin_memory() if torch.is_tensor(value) else value for name, value in batch.items()}

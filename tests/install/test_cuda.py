@@ -15,7 +15,7 @@ from loaderbench.config import rules
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.errors import Unavailable
-from loaderbench.loaders.dali import builds
+from loaderbench.loaders import dali
 from loaderbench.loaders.setup import cuda
 from loaderbench.loaders.setup import environments as pins
 from loaderbench.loaders.setup.environments import locate
@@ -142,11 +142,11 @@ def test_make_setup_names_the_build_and_takes_it_from_the_users_index(tmp_path):
 )
 def test_dali_s_build_is_the_installed_one_or_suits_the_driver(use_driver, monkeypatch, driver, installed, chosen):
     use_driver(*driver)
-    for module in (builds, pins):
+    for module in (dali, pins):
         monkeypatch.setattr(module, "version_of", {f"nvidia-dali-cuda{installed}": "1.50.0"}.get)
-    package = builds.chosen()
+    package = dali.chosen_build()
     assert package.distribution == f"nvidia-dali-cuda{chosen}"
-    builds.require_driver_for(package)
+    dali.require_driver_for(package)
     if installed:
         assert locate("dali", package).version == "1.50.0"
     else:
@@ -156,4 +156,4 @@ def test_dali_s_build_is_the_installed_one_or_suits_the_driver(use_driver, monke
 def test_dali_for_a_newer_driver_says_what_to_install(use_driver):
     use_driver(12080)
     with pytest.raises(Unavailable, match="need nvidia-dali-cuda120: run `pip uninstall nvidia-dali-cuda130`"):
-        builds.require_driver_for(builds.BUILDS[13])
+        dali.require_driver_for(dali.BUILDS[13])

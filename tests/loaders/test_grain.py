@@ -1,5 +1,8 @@
 import multiprocessing
+import threading
+from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -31,3 +34,29 @@ def in_spawned_workers(root):
 
 def test_spawned_workers_keep_the_order_of_none_and_outlast_a_broken_epoch(within, tmp_path):
     within("grain")(in_spawned_workers, tmp_path)
+
+
+def pin_and_seek(root):
+    """Without a GPU, so that pinning only notes its thread."""
+    spec, threads = written("grain", root, workers=2, spawn_workers=False), set()
+    expected = ids(Grain().open(spec))
+
+    def pin(tensor):
+        threads.add(threading.current_thread())
+        return tensor
+
+    with (
+        mock.patch("torch.Tensor.pin_memory", pin),
+        mock.patch("torch.cuda.device"),
+        closing(Grain().open(replace(spec, device="cuda:0"))) as loader,
+    ):
+        assert ids(loader) == expected
+        loader.seek(0, 2)
+        assert ids(loader) == expected[8:]
+    assert threads
+    assert threading.main_thread() not in threads
+    assert not any(thread.is_alive() for thread in threads)
+
+
+def test_batches_are_pinned_off_the_training_thread(within, tmp_path):
+    within("grain")(pin_and_seek, tmp_path)

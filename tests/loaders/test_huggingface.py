@@ -6,7 +6,8 @@ import pytest
 
 import huggingface_probes as probes
 from apart import NotOk
-from libraries import require
+from loaderbench.config.expand import expand
+from loaderbench.config.groups import Groups
 from loaderbench.datasets.location import Location, S3Access
 from storing import closed_port
 
@@ -23,11 +24,19 @@ def test_an_epoch_ends_in_a_sleep_only_when_asked(call, tmp_path, knobs, seconds
     assert call(probes.sleeps_in_an_epoch, tmp_path, knobs) == seconds
 
 
-def test_a_stream_of_local_data_points_to_the_mapped_dataset(trials):
-    require("huggingface")
-    streamed, mapped = trials("loader=huggingface loader.streaming=true,false workers=0")
-    assert "measure loader.streaming=false" in streamed["warnings"]
-    assert "not_at_its_best" not in mapped.get("warning_codes", "")
+@pytest.mark.parametrize(
+    ("keys", "streams"),
+    [
+        ("", False),
+        ("storage=minio", True),
+        ("loader.streaming=true", True),
+        ("dataset=parquet dataset.in_place=true", True),
+    ],
+)
+def test_it_maps_local_data_and_streams_the_rest(keys, streams, tmp_path):
+    path = [f"dataset.path={tmp_path}"] * ("parquet" in keys)
+    (config,), _ = expand(["gpus=0", "loader=huggingface", *keys.split(), *path], False, Groups())
+    assert config.loader.knobs["streaming"] is streams
 
 
 def test_one_file_keeps_two_workers_busy(call, tmp_path):

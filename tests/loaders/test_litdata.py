@@ -38,3 +38,17 @@ def test_a_refused_connection_is_given_up_on(call, tmp_path):
         error, pauses = call(probes.open_remote, tmp_path, endpoint)
     assert error == "EndpointConnectionError"
     assert 0 < pauses < 10
+
+
+def test_each_host_keeps_to_its_own_chunks_and_repeats_no_sample(call, access, tmp_path):
+    epochs, fetched, chunks = call(probes.epochs_on_two_hosts, tmp_path, access)
+    for shares in epochs:
+        assert [len(share) for share in shares] == [16] * 4
+        assert len({id for share in shares for id in share}) == 64
+    assert epochs[0] != epochs[1]
+    assert chunks > 4
+    assert sum(fetched) <= chunks + 1  # the one on the border
+
+
+def test_workers_share_a_short_run_of_a_downloaded_chunk(call, access, tmp_path):
+    assert sorted(call(probes.short_runs_from_a_bucket, tmp_path, access)) == [0, 1, 4, 5, 8, 9]

@@ -9,7 +9,7 @@ import native_probes as probes
 from apart import NotOk
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.errors import Unavailable, Unsupported
-from loaderbench.loaders.ffcv import build
+from loaderbench.loaders import ffcv
 from loaderbench.loaders.registry import find_adapter
 
 both = pytest.mark.parametrize("name", ["ffcv", "dali"])
@@ -95,9 +95,9 @@ def test_ffcv_decodes_the_jpegs_beside_a_png(within, tmp_path, task, count, deco
 
 def test_ffcv_names_the_packages_that_it_lacks(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(build, "OPENCV_HEADERS", tmp_path)
+    monkeypatch.setattr(ffcv, "OPENCV_HEADERS", tmp_path)
     assert "apt-get install g++ pkg-config libturbojpeg0-dev libopencv-core-dev libopencv-imgproc-dev" in (
-        build.lacks().replace(" python3-dev", "")
+        ffcv.lacks().replace(" python3-dev", "")
     )
 
 

@@ -35,7 +35,9 @@ def sleeps_in_an_epoch(folder, knobs):
 def workers_busy_on_one_file(folder):
     spec = written("huggingface", folder, 23, row_group_size=6)
     loader = HuggingFace().open(replace(spec, workers=2, work=Signed(spec.work)))
-    return len(spec.files), len({pid for batch in loader for pid in batch["pid"].tolist()})
+    return sum(key.endswith(".parquet") for key in spec.files), len(
+        {pid for batch in loader for pid in batch["pid"].tolist()}
+    )
 
 
 def delivered_and_decoded(folder, knobs, classes):

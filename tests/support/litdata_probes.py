@@ -54,3 +54,26 @@ def open_remote(folder, endpoint):
         except Exception as error:
             return type(error).__name__, sleep.call_count
     return None
+
+
+def epochs_on_two_hosts(folder, access):
+    """Each rank's ids in three epochs, and the chunks that each host has fetched. A host has two of the four ranks."""
+    local = written("litdata", folder, 67, shard_mb=0.01)
+    for key in local.files:
+        access.client().put_object(Bucket="images", Key=f"hosts/{key}", Body=local.location.read(key))
+    spec = replace(local, location=Location("s3://images/hosts", access), world_size=4)
+    scratches = [local.scratch / name for name in "ab"]
+    with mock.patch.dict(os.environ, GROUP_WORLD_SIZE="2"):
+        loaders = [LitData().open(replace(spec, rank=rank, scratch=scratches[rank // 2])) for rank in range(4)]
+    epochs = [[ids(loader) for loader in loaders] for _ in range(3)]
+    fetched = [len(list(scratch.rglob("chunk-*.bin"))) for scratch in scratches]
+    return epochs, fetched, sum(key.endswith(".bin") for key in local.files)
+
+
+def short_runs_from_a_bucket(folder, access):
+    """Two workers get three rows each, so the middle run is split between them."""
+    local = written("litdata", folder, 12, shard_size=12)
+    for key in local.files:
+        access.client().put_object(Bucket="images", Key=f"runs/{key}", Body=local.location.read(key))
+    spec = replace(local, location=Location("s3://images/runs", access), workers=2, batch_size=3, shuffle=False)
+    return ids(LitData().open(replace(spec, subset=np.array([0, 1, 4, 5, 8, 9]))))

@@ -140,7 +140,7 @@ def ffcv_on_another_device(root):
 
 def ffcv_with_one_png(root, task, count):
     """`difference` is that of the PNG's pixels from the shared work's."""
-    from loaderbench.loaders.ffcv import steps
+    from loaderbench.loaders.ffcv import loader as steps
 
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(*TARGET, 3), dtype=np.uint8))
     picture.save(png := io.BytesIO(), "png")

@@ -17,10 +17,14 @@ def written(name, root, count=23, workers=0, data=None, **knobs):
 
     root.mkdir(exist_ok=True)
     adapter, knobs = find_adapter(name), Groups().knobs("loader", name) | knobs
+    knobs |= {"streaming": True} if knobs.get("streaming", False) is None else {}  # the only mode that also reads S3
     data = data or tiny.prepared(Path(mkdtemp(dir=root)), count=count)
     folder = data.folder
     if adapter.format != PLAIN_FILES:
-        adapter.write(data, folder := Path(mkdtemp(dir=root)), knobs)
+        keys = {"workers": workers, "ranks": 1, "shuffle": True, "decoder": "pil"}
+        keys |= {f"loader.{knob}": value for knob, value in knobs.items()}
+        layout = adapter.layout(keys, int(data.manifest.nbytes.sum()))
+        adapter.write(data, folder := Path(mkdtemp(dir=root)), {**knobs, **layout})
     return LoaderSpec(
         batch_size=4,
         workers=workers,

@@ -16,19 +16,20 @@ from streaming.base import dataset
 from streaming.base.shared import prefix
 from streaming.base.storage.download import S3Downloader
 
-from loaderbench.datasets.location import S3Access
+from loaderbench.datasets.location import S3Access, split_url
 from loaderbench.datasets.schema import Ints, Sample
 from loaderbench.loaders.adapter import LoaderSpec
+from loaderbench.loaders.shared.epochs import end_workers
 from loaderbench.loaders.shared.patches import patched, ranks_as_in
 from loaderbench.loaders.shared.torch_loader import data_loader
 
 
-class Samples(StreamingDataset):  # type: ignore[misc]
+class MosaicDataset(StreamingDataset):  # type: ignore[misc]
     def __init__(self, spec: LoaderSpec) -> None:
         self.work, self.ids = spec.work, np.sort(spec.ids())
         self.arrays = [field for field in spec.manifest.schema.fields if field.kind == "array"]
         self.failure: Exception | None = None
-        # Ranks that get their samples from Mosaic share its cache and its state; one that is alone must not.
+        # Ranks that Mosaic shards over share its cache and its state. A rank with its own subset needs its own.
         cache = str(spec.scratch / "mosaic") if spec.world_size > 1 else tempfile.mkdtemp(dir=spec.scratch)
         # It names its shared memory by the first free number from 0, for which unrelated runs would race.
         numbers = lambda: itertools.count(zlib.crc32(cache.encode(errors="replace")))  # noqa: E731
@@ -46,7 +47,7 @@ class Samples(StreamingDataset):  # type: ignore[misc]
             )
         self.epoch_size = len(self.ids)
         self.length = -(-self.epoch_size // spec.world_size)
-        # Every rank has the segments open by now, and forked workers inherit them. Nameless, they outlive no kill.
+        # Every rank has the shared memory open, and forked workers inherit it. Unlinked, it cannot outlive a kill.
         if multiprocessing.get_start_method() == "fork":
             self.close()
 
@@ -96,10 +97,10 @@ class Samples(StreamingDataset):  # type: ignore[misc]
             raise RuntimeError(f"Mosaic could not fetch a shard: {self.failure!r}") from self.failure
 
 
-class Loader:
+class MosaicLoader:
     """Mosaic's state is the epoch and the samples that all ranks have had, so a checkpoint need hold no more."""
 
-    def __init__(self, samples: Samples, spec: LoaderSpec) -> None:
+    def __init__(self, samples: MosaicDataset, spec: LoaderSpec) -> None:
         self.samples, self.spec, self.loader = samples, spec, data_loader(samples, spec)
         self.epoch = self.batches = 0
 
@@ -114,16 +115,17 @@ class Loader:
         return self._rest(done * self.spec.world_size) if done else iter(self.loader)
 
     def close(self) -> None:
+        end_workers(self.loader)
         self.samples.close()
 
     def _rest(self, done: int) -> Iterator[Any]:
         samples = self.samples
-        with FileLock(self.spec.scratch / "resume.lock"):  # a rank could find the state's segment half made
+        with FileLock(self.spec.scratch / "resume.lock"):  # or a rank could read the shared state half written
             samples.load_state_dict(samples.state_dict(done, from_beginning=True) | {"epoch": self.epoch})
         try:
             batches = iter(self.loader)
             first = list(itertools.islice(batches, 1))
-        finally:  # every worker of the host has read it by now, and it would hold for any earlier epoch too
+        finally:  # the host's workers have read the state by now, and Mosaic would apply it to earlier epochs too
             with suppress(FileNotFoundError):
                 samples._resume_shm.shm.unlink()
         yield from itertools.chain(first, batches)
@@ -137,7 +139,7 @@ class _Downloader(S3Downloader):  # type: ignore[misc]
         self.s3 = s3
 
     def _download_file_impl(self, remote: str, local: str, timeout: float) -> None:
-        bucket, _, key = remote.removeprefix("s3://").partition("/")
+        bucket, key = split_url(remote)
         self.s3.client().download_file(bucket, key, local, Config=TransferConfig(use_threads=False))
 
 
