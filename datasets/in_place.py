@@ -23,7 +23,7 @@ _CHECKED_SHARDS = 8
 
 
 def seeded_sample(count: int, shards: Ints | None) -> Ints:
-    """The ids to check, ascending. Of shards, which are read from the start, the first samples of a few."""
+    """The ids to check, ascending. Shards are read from the start, so these are the first ids in a few shards."""
     if shards is None or count <= CHECKED:
         return np.sort(shuffled(count)[:CHECKED])
     _, starts, sizes = np.unique(shards, return_index=True, return_counts=True)
@@ -46,7 +46,7 @@ def read_shards(tree: Tree, origin: Origin, places: Iterable[tuple[int, int]], m
 
 @dataclass(frozen=True, eq=False)
 class InPlace(Prepared):
-    """For audits. A shard cannot be read at random, so of shards only the seeded sample is at hand."""
+    """The user's own samples, for audits. Shards have no random access, so only the seeded sample is read of them."""
 
     location: Location
 

@@ -144,18 +144,23 @@ class Credentials:
 
     def access_for_trial(self) -> S3Access:
         """A trial cannot renew its keys, so it gets new ones unless these have `LEAST_LIFETIME_S` left."""
-        if self._keys and self._renews() and self._keys.refresh_needed(LEAST_LIFETIME_S) and not self._asks_for_code:
+        if self._may_expire_soon() and not self._asks_for_code:
             # A session hands out its cached keys until their last 15 minutes, so this takes a new one.
             with suppress(StorageError), explained(self.store):  # the present keys may still do
-                fresh = self._new_session()[0].get_credentials() or self._keys
-                fresh.get_frozen_credentials()
-                self._keys = fresh
+                if fresh := self._new_session()[0].get_credentials():
+                    fresh.get_frozen_credentials()  # fetches them, or raises
+                    self._keys = fresh
         return self.access()
 
     def lasting_access(self) -> S3Access:
         """For a training run, which outlasts temporary keys. It runs in the user's own environment, so it can renew."""
         profile = None if any(given_keys()) or self._keys is None else self.store.profile
         return replace(self.access(), renews=self._renews(), profile=profile)
+
+    def _may_expire_soon(self) -> bool:
+        """Temporary keys in a file do not say when they expire, but the tool that wrote them may have written more."""
+        keys = self._keys
+        return bool(keys and (keys.refresh_needed(LEAST_LIFETIME_S) if self._renews() else keys.token))
 
     def _renews(self) -> bool:
         from botocore.credentials import RefreshableCredentials

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-INTERVAL_S = 0.02
+DISK_INTERVAL_S, NETWORK_INTERVAL_S = 0.02, 0.05  # between samples; the interfaces take 0.3 ms to read
 IDLE_S = 0.2  # for which an interface is watched before a trial, to see what other programs receive
 SECTOR = 512  # in the kernel's statistics, whatever the disk's own
 
@@ -20,8 +20,8 @@ SECTOR = 512  # in the kernel's statistics, whatever the disk's own
 class ByteCounter:
     """Samples a total of the whole host on a thread, until it is closed."""
 
-    def __init__(self, read_total: Callable[[], int], idle_s: float = 0) -> None:
-        self._read_total = read_total
+    def __init__(self, read_total: Callable[[], int], interval_s: float = DISK_INTERVAL_S, idle_s: float = 0) -> None:
+        self._read_total, self._interval_s = read_total, interval_s
         before = read_total()
         time.sleep(idle_s)
         self._start = read_total()
@@ -38,7 +38,7 @@ class ByteCounter:
     def _follow(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._closing.wait(INTERVAL_S)
+            is_last = self._closing.wait(self._interval_s)
             if (total := self._read_total() - self._start) != self.timeline[-1][1]:
                 self.timeline.append((time.monotonic(), total))
 
@@ -53,7 +53,7 @@ def count_disk_reads(folder: Path) -> ByteCounter | None:
 
 
 def count_received(interface: str) -> ByteCounter:
-    return ByteCounter(lambda: psutil.net_io_counters(pernic=True)[interface].bytes_recv, IDLE_S)
+    return ByteCounter(lambda: psutil.net_io_counters(pernic=True)[interface].bytes_recv, NETWORK_INTERVAL_S, IDLE_S)
 
 
 def interface_to(url: str) -> str | None:

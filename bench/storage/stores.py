@@ -52,7 +52,7 @@ class Stores:
     """The stores of one sweep. A server starts when it is first needed, and ends with the block or the process."""
 
     def __init__(self, data_dir: Path, for_training: bool = False) -> None:
-        """Trials are given keys before each. A loader `for_training` is given the means to renew them."""
+        """Each trial is given keys that are fixed. A loader `for_training` is given the means to renew them."""
         self.data_dir, self.for_training = data_dir, for_training
         self._server: Server | None = None
         self._credentials: dict[Store, Credentials] = {}
@@ -91,7 +91,7 @@ class Stores:
         except StorageError as error:
             if store.is_ours and self._server and (death := self._server.death()):
                 raise StorageError(f"The MinIO server died during the upload ({death}).") from None
-            # Anything else may pass, or concern this folder alone. Trying a wrong key again may lock an account.
+            # Trying a wrong key again may lock an account. Other errors may be passing, so they are not remembered.
             if error.is_wrong_key:
                 self._wrong_keys[store] = str(error)
             self._credentials.pop(store, None)  # the user may sign in again meanwhile
@@ -115,9 +115,8 @@ class Stores:
                 link.have_keys_expired = partial(_have_expired, store, access)
                 link.proxy = _proxy(config, access, shape)
                 link.interface = None if link.proxy else _interface_counter(config, access)
-                link.location = replace(
-                    location, s3=replace(access, endpoint=link.proxy.endpoint) if link.proxy else access
-                )
+                endpoint = link.proxy.endpoint if link.proxy else access.endpoint
+                link.location = replace(location, s3=replace(access, endpoint=endpoint))
             for opened in filter(None, [link.disk, link.proxy, link.interface]):
                 stack.callback(opened.close)
             yield link

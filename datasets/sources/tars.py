@@ -39,7 +39,7 @@ def members(path: str | Path, tree: Tree | None = None) -> Generator[Member, Non
         tarfile.open(fileobj=file) as archive,
     ):
         while entry := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # or it remembers every entry
+            archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every entry in memory
             if entry.isfile():
                 yield Member(entry.name, entry.size, path, archive, entry)
         # tarfile takes a missing or damaged header for the end. After the real one there are zeros, and only zeros.

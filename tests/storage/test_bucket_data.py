@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import boto3
@@ -15,7 +16,7 @@ from layouts import CLASSES, DATASETS, READERS, image, lay_out
 from libraries import require
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
-from loaderbench.datasets.location import Location, S3Access
+from loaderbench.datasets.location import Location, Origin, S3Access
 from loaderbench.errors import UsageError
 from loaderbench.storage import upload as consent
 from loaderbench.storage.stores import Sources, Stores
@@ -254,6 +255,25 @@ def test_keys_that_expire_during_a_trial_are_its_rows_cause(trials, theirs, read
         (row,) = trials(f"{keys} storage.endpoint={server.endpoint}")
     assert row["status"] == "failed"
     assert "the temporary keys have expired" in row["message"]
+
+
+def test_temporary_keys_in_a_file_are_read_again_for_a_trial_and_warned_of_for_training(
+    theirs, bucket, read_only, stores, tmp_path, caplog
+):
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    keys, file = {name: os.environ.pop(name) for name in names}, Path(os.environ["AWS_SHARED_CREDENTIALS_FILE"])
+    file.write_text("[default]\n" + "".join(f"{name.lower()}={value}\n" for name, value in keys.items()))
+    wanted = one(
+        f"dataset=folder dataset.path=s3://{bucket}/set dataset.in_place=true storage.endpoint={theirs.endpoint}"
+    )
+    origin = Origin(f"s3://{bucket}/set", "files")
+    location = stores.place(wanted, tmp_path, origin)
+    assert "cannot be renewed" not in caplog.text
+    Stores(tmp_path, for_training=True).place(wanted, tmp_path, origin)
+    assert "cannot be renewed" in caplog.text
+    file.write_text(file.read_text().replace(keys["AWS_SESSION_TOKEN"], "the-next-token"))
+    with stores.link(wanted, tmp_path, location) as link:
+        assert link.location.s3.token == "the-next-token"
 
 
 @pytest.mark.parametrize("answer", [None, "y\n", "\n"])
