@@ -19,11 +19,10 @@ from loaderbench.sweep.sweep import Sweep
 
 PLAIN_LOOP = f"{Path(__file__).resolve().with_name('plain')}/plain_loop.py:run"
 FEWEST_ROUNDS, PRECISION = 5, 1.03
-KEYS = "gpus=0 dataset.samples=1024 batch_size=32 protocol.seconds=1 timeout_s=120"
+KEYS = "gpus=0 decoder=pil dataset.samples=1024 batch_size=32 protocol.seconds=1 timeout_s=120"
 RACES = {
     "ffcv": ["loader.jit_cache=true"],
     "huggingface": ["loader.streaming=true", "loader.streaming=false"],
-    "squirrel": ["dataset.samples=1000"],  # two full shards: its guide gives a worker whole shards
 }
 
 

@@ -8,7 +8,6 @@ common:
   budget_s: 1200
 grids:
   - loader: glob(*,exclude=[custom,s3torch])
-    loader.streaming: false
   - loader: pytorch,s3torch,webdataset
     storage: minio
     storage.count: false

@@ -15,7 +15,6 @@ common:
 grids:
   - loader: pytorch,torchdata,deeplake
   - loader: webdataset
-    loader.shard_size: 50
     loader.shuffle_buffer: 20
   - dataset.keyframe_interval: 96
   - model: video_cnn

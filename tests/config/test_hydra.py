@@ -15,6 +15,7 @@ from commands import OWN_CODE, rows_of
 from loaderbench.cli.main import main
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
+from released import with_released_defaults
 
 RELEASED = Path(__file__).parents[1] / "release" / "format-1"
 GLOBAL = "# @package _global_\n"
@@ -308,6 +309,7 @@ def test_help_lists_the_knobs_of_the_options_given(call, write):
 @pytest.mark.parametrize(
     ("keys", "digest"), json.loads(Path(__file__).with_name("released_ids.json").read_text()).items()
 )
-def test_sweeps_have_the_ids_that_the_first_release_gave_them(keys, digest):
-    ids = sorted(config.id for config in expand(["gpus=0", *keys.split()], True, Groups())[0])
+def test_sweeps_under_the_released_defaults_have_the_released_ids(keys, digest):
+    configs, _ = expand(["gpus=0", *keys.split()], True, Groups())
+    ids = sorted(with_released_defaults(config).id for config in configs)
     assert hashlib.sha256(" ".join(ids).encode()).hexdigest()[:16] == digest

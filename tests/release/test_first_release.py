@@ -14,7 +14,7 @@ CONFIG_IDS = {
     "loader=webdataset loader.shard_size=50 dataset=random_boxes filter=paper batch_size=4": "6b698c800d22",
     "loader=ffcv dataset=cifar10 filter=[dog,truck] model=resnet18 transform=imagenet": "2fd4a557c767",
     "loader=litdata storage=minio network=aws ranks=2 model=emulated model.overlap=false barrier=ssp "
-    "protocol=epochs": "916ba916fef1",
+    "protocol=epochs loader.shard_size=1000 decoder=pil": "916ba916fef1",
     "loader=deeplake dataset=coco phase=eval rect=true decoder=torchcodec protocol=cutoff": "db63c06cba67",
 }
 FINGERPRINTS = {

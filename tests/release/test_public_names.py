@@ -16,6 +16,7 @@ from loaderbench.results.columns import COLUMNS
 from loaderbench.tune.tuning import Budget
 
 PROMISED = Path(__file__).with_name("public_names.txt")
+ADAPTER_CODE = re.findall(r"`+([^`]+)`+", (Path(__file__).parents[2] / "docs" / "adapters.md").read_text())
 
 
 def python_names():
@@ -32,6 +33,12 @@ def python_names():
                     )
             if inspect.isclass(value):
                 yield from (f"{prefix}.{member}" for member in vars(value) if not member.startswith("_"))
+
+
+def is_in_the_manual(name):
+    """An adapter's author is promised what docs/adapters.md shows in code."""
+    member = re.sub(r"\(.*", "", name).rpartition(".")[2]
+    return any(re.search(rf"\b{member}\b", code) for code in ADAPTER_CODE)
 
 
 def keys():
@@ -59,4 +66,6 @@ def test_every_promised_name_is_there_and_every_public_one_is_promised(capsys):
     present = {*python_names(), *keys(), *commands(capsys), *columns, *diagnosis}
     promised = set(PROMISED.read_text().splitlines())
     assert not promised - present, "Gone, which breaks users' programs"
-    assert not present - promised, f"New: add them to {PROMISED.name} if they are meant to stay"
+    shown = {name for name in present if not name.startswith("loaderbench.adapters.") or is_in_the_manual(name)}
+    assert not shown - promised, f"New: add them to {PROMISED.name} if they are meant to stay"
+    assert not promised - shown, "Promised, but not in the manual"

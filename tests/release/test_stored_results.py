@@ -20,6 +20,7 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.report.overview import Overview
 from loaderbench.results.load import read_results
+from released import with_released_defaults
 
 REFERENCE = Path(__file__).parents[2] / "results" / "reference"
 PHOTOS, TEXT = REFERENCE.with_name("reference-photos"), REFERENCE.with_name("reference-text")
@@ -108,7 +109,12 @@ def test_a_reference_run_s_command_still_gives_its_configurations(folder):
     """Or resuming and `compare` would take them for others. So a new knob must default to null."""
     (command,) = json.loads((folder / "commands.json").read_text())
     configs, _ = expand([*shlex.split(command)[2:], "gpus=0"], True, Groups())
-    assert {config.id for config in configs} >= {row["config_id"] for row in rows_of(folder)}
+    # Hugging Face's map-style mode made its Arrow copy within each trial, and does not behave as it did.
+    stored = {row["config_id"] for row in rows_of(folder) if row.get("loader.streaming") != "false"}
+    assert {with_released_defaults(config).id for config in configs} >= stored
+    changed = {config.id for config in configs if with_released_defaults(config) != config}
+    assert changed
+    assert changed.isdisjoint(row["config_id"] for row in rows_of(folder))
 
 
 @each_of(WHOLE, RACED)
