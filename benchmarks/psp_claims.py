@@ -7,7 +7,7 @@ from statistics import pstdev
 from loaderbench.ranks.barrier import BARRIERS, Barrier
 from loaderbench.scale.projection import speed_alone
 from loaderbench.scale.replay import Cluster, Feed, Replay, Trace
-from loaderbench.scale.sgd import DIVERGED, LinearModel, Training, train
+from loaderbench.scale.sgd import DIVERGED, LinearModel, SgdRun, train
 
 GOAL = 0.1  # of the error at the start
 RATES = (0.5, 1.0, 2.0, 3.0, 4.0)
@@ -34,7 +34,7 @@ def convergence(feed: Feed, cluster: Cluster) -> None:
         print(f"{name:6}" + "".join(f"{_fate(run):>10}" for run in runs) + f"{runs[0].staleness:17.0f}", flush=True)
 
 
-def _fate(run: Training) -> str:
+def _fate(run: SgdRun) -> str:
     if run.errors[-1] <= GOAL:
         return f"{run.times[-1]:.1f}"
     return "diverges" if run.errors[-1] >= DIVERGED else f">{run.times[-1]:.0f}"

@@ -96,7 +96,7 @@ def _scale(folder: Path, question: "Question", prefetch: int | None, sample_kb: 
     from loaderbench.report.page import publish
     from loaderbench.report.terminal import show
     from loaderbench.results.load import read_results
-    from loaderbench.scale import formatting, output
+    from loaderbench.scale import output
     from loaderbench.scale.projection import close_up, measured_loaders, project_all
 
     results = read_results([folder])
@@ -105,8 +105,8 @@ def _scale(folder: Path, question: "Question", prefetch: int | None, sample_kb: 
         raise UsageError(f"--storage-mbps needs the size of a sample, unknown for {unsized[0]}: set --sample-kb.")
     table = project_all(loaders, question)
     loaders.sort(key=lambda each: -table[each, question.barriers[0], question.cluster.ranks].samples_per_s)
-    show("\n".join(formatting.terminal_table(table, loaders, question)) + "\n")
-    for caution in formatting.cautions(loaders, question):
+    show("\n".join(output.terminal_table(table, loaders, question)) + "\n")
+    for caution in output.cautions(loaders, question):
         log.warning("%s", caution)
     try:
         output.save_sheet(folder / "scale.csv", table, question)

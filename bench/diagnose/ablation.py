@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 from loaderbench.cores import usable_cores
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.load import folder_of_long_runs
 from loaderbench.results.rounds import FEWEST_ROUNDS
@@ -21,9 +21,19 @@ from loaderbench.sweep.race import rounds_within, trials_in_rounds
 from loaderbench.sweep.support import reads_dataset
 from loaderbench.sweep.sweep import Sweep
 
-FED = 0.9
+STAGES = {
+    "read": "read only",
+    "decode": "read and decode",
+    "transform": "read, decode and transform",
+    "loader": "the whole loader",
+    "ceiling": "the bare work on every core",
+    "step": "the step alone",
+    "together": "everything together",
+}
+_TASKS = {"read": "read", "decode": "decode", "transform": "transform", "ceiling": "transform", "step": "step"}
+_DOWNWARDS = ("together", "loader", "transform", "decode", "read")
+FED = 0.9  # an accelerator that is this busy counts as fed
 CAUSES = {"read": "storage", "decode": "decode", "transform": "transform", "loader": "loader"}
-Measured = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,13 +42,13 @@ class Diagnosis:
 
     bottleneck: str
     samples_per_s: Mapping[str, Interval]  # by stage
-    loader_time: Mapping[str, float]  # each stage's share of it
+    loader_time: Mapping[str, float]  # each stage's share of the loader's time
     waiting_share: float | None
     most_gain: float | None  # from a perfect loader, as a factor
     ceiling_share: float | None
     cores_needed: float | None  # for 90% utilisation, as is the next
     mb_per_s_needed: float | None
-    waiting_interval: tuple[float, float] | None  # None with one repeat, too
+    waiting_interval: tuple[float, float] | None  # None with one repeat
     is_decided: bool  # more rounds would not name another bottleneck, unless two are about equal
 
 
@@ -57,11 +67,11 @@ class Feeding:
         return cls(as_set, max(as_set, cores / max(_cpu_s_per_sample(loader.trials), 1e-9) / demand), cores)
 
 
-def _cpu_s_per_sample(trials: Sequence[Measured]) -> float:
+def _cpu_s_per_sample(trials: Sequence[TrialRow]) -> float:
     return fmean(metrics["cpu_s"] / metrics["total_samples"] for metrics in trials)
 
 
-def diagnose(ablation: Mapping[str, Sequence[Measured]], long_runs: Mapping[str, Measured] | None = None) -> Diagnosis:
+def diagnose(ablation: Mapping[str, Sequence[TrialRow]], long_runs: Mapping[str, TrialRow] | None = None) -> Diagnosis:
     speeds = {stage: Speeds(own, (long_runs or {}).get(stage)) for stage, own in ablation.items()}
     intervals = {stage: own.sample.interval for stage, own in speeds.items()}
     if "step" in speeds:
@@ -95,8 +105,8 @@ def _shares(speed: Mapping[str, float]) -> dict[str, float]:
     return {stage: cost / below for stage, cost in costs.items()}
 
 
-def _is_clear(ablation: Mapping[str, Sequence[Measured]], shares: Mapping[str, float]) -> bool:
-    """Whether the dearest stage's lead over the next, taken round by round, is shown or known to 5 points."""
+def _is_clear(ablation: Mapping[str, Sequence[TrialRow]], shares: Mapping[str, float]) -> bool:
+    """Whether the costliest stage's lead over the next, paired by round, is significant or known to 5 points."""
     if len(shares) == 1:
         return True
     first, second, *_ = sorted(shares, key=lambda stage: -shares[stage])
@@ -110,7 +120,7 @@ def _is_clear(ablation: Mapping[str, Sequence[Measured]], shares: Mapping[str, f
 
 
 def _slowing_of_step(together: Speeds) -> float:
-    """Where the long run was slower, the part of it that was the step's own doing and not a wait."""
+    """The factor by which the step itself, and not the wait for data, slowed down in the long run."""
     if together.correction.factor >= 1 or not together.long_run:
         return 1.0
     step_s = fmean(metrics["utilization"] / metrics["samples_per_s"] for metrics in together.trials)
@@ -118,25 +128,12 @@ def _slowing_of_step(together: Speeds) -> float:
     return max(slowing, together.correction.factor) if math.isfinite(slowing) and slowing < 1 / MARGIN else 1.0
 
 
-STAGES = {
-    "read": "read only",
-    "decode": "read and decode",
-    "transform": "read, decode and transform",
-    "loader": "the whole loader",
-    "ceiling": "the bare work on every core",
-    "step": "the step alone",
-    "together": "everything together",
-}
-_TASKS = {"read": "read", "decode": "decode", "transform": "transform", "ceiling": "transform", "step": "step"}
-_DOWNWARDS = ("together", "loader", "transform", "decode", "read")
-
-
 class StageFailed(Exception):
     pass
 
 
 class Ablation:
-    """Only the real configurations become rows: a part of a loader must never be ranked beside whole ones."""
+    """Measures the stages. Only whole loaders are saved as trials, so that no stage is ranked beside them."""
 
     def __init__(self, config: Config, sweep: Sweep, only: Collection[str] = tuple(STAGES)) -> None:
         alone = replace(config, model=Choice("none"))
@@ -149,8 +146,8 @@ class Ablation:
             configs |= dict.fromkeys(("step", "together"), config)
         configs = {stage: own for stage, own in configs.items() if stage in only}
         self._sweep, self._plans = sweep, dict(zip(configs, sweep.plan(list(configs.values())), strict=True))
-        self._found: dict[str, list[Measured]] = {stage: [] for stage in STAGES if stage in self._plans}
-        self._long_runs: dict[str, Measured] = {}
+        self._found: dict[str, list[TrialRow]] = {stage: [] for stage in STAGES if stage in self._plans}
+        self._long_runs: dict[str, TrialRow] = {}
 
     @property
     def job(self) -> Speeds:
@@ -187,7 +184,7 @@ class Ablation:
             self._found[stage].append(metrics)
 
     def _confirm(self, folder: ResultFolder) -> None:
-        """What the windows missed is followed down the stages, to the first that is free of it."""
+        """Gives each stage a long run, from the whole job down, until one agrees with its short windows."""
         for stage in (stage for stage in _DOWNWARDS if stage in self._plans):
             if not self._speeds(stage).needs_long_run:
                 return
@@ -201,7 +198,7 @@ class Ablation:
 
     def _measure(
         self, stages: Sequence[tuple[str, Trial]], folder: ResultFolder | None
-    ) -> Sequence[tuple[str, Measured]]:
+    ) -> Sequence[tuple[str, TrialRow]]:
         trials = [
             replace(trial, id=f"{trial.id}-{stage}", task=f"loaderbench.diagnose.stages:{_TASKS[stage]}")
             if stage in _TASKS

@@ -13,7 +13,7 @@ from loaderbench.diagnose.ablation import FED, STAGES, Diagnosis, Feeding
 from loaderbench.diagnose.remedies import Remedy
 from loaderbench.formatting import amount, as_typed, bounds, counted, times
 from loaderbench.report.figures.canvas import Chart, Plot
-from loaderbench.report.figures.plots import Mark, Series, bars
+from loaderbench.report.figures.plots import Mark, PlotSeries, bars
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import SCHEMA_VERSION, own_unit, unit_words
@@ -121,7 +121,7 @@ def write_diagnosis(
     further = {"remedies": list(map(asdict, remedies)), "accelerators": feeding and asdict(feeding)}
     write_json(folder.path / "diagnosis.json", {"schema_version": SCHEMA_VERSION, **asdict(found), **further})
     series = [
-        Series(loader, STAGES[stage], {"": Mark(_milliseconds(speed), f"{amount(speed.value)}/s")})
+        PlotSeries(loader, STAGES[stage], {"": Mark(_milliseconds(speed), f"{amount(speed.value)}/s")})
         for stage, speed in found.samples_per_s.items()
     ]
     plot = bars(series, [""], "Milliseconds a sample")
@@ -137,7 +137,7 @@ def write_diagnosis(
         note,
         Plot(plot.height, without_legend),
     )
-    save_section(folder.path, "diagnose", "Diagnosis", sentences, {"ladder": chart}, Palette([loader]))
+    save_section(folder.path, "diagnose", "Diagnosis", sentences, {"ablation": chart}, Palette([loader]))
 
 
 def _milliseconds(speed: Interval) -> Interval:

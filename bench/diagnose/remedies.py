@@ -8,16 +8,15 @@ from loaderbench.config.groups import Groups
 from loaderbench.cores import usable_cores
 from loaderbench.errors import UsageError
 from loaderbench.loaders.adapter import PLAIN_FILES
-from loaderbench.results.columns import CodedWarning
+from loaderbench.results.columns import CodedWarning, TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
-from loaderbench.results.load import Row
 from loaderbench.results.rounds import FEWEST_ROUNDS, is_settled
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
 from loaderbench.settings import Choice, Config
 from loaderbench.storage.stores import Sources
-from loaderbench.sweep.optimisations import Change, changes_between, changing_pixels, keeping_pixels
+from loaderbench.sweep.optimisations import KeyChanges, changes_between, changing_pixels, keeping_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, plan_all
 from loaderbench.sweep.progress import namer
 from loaderbench.sweep.race import rounds_within, trials_in_rounds
@@ -27,9 +26,9 @@ from loaderbench.sweep.sweep import Sweep
 log = logging.getLogger(__name__)
 
 _BUDGET_S = 8.0  # for each remedy
-_SEED_SHIFT = 1000  # keeps these rows apart from the stages'
+_SEED_SHIFT = 1000  # another seed keeps these trials from being pooled with the ablation's
 _SHARDED = "webdataset"
-_ALIKE = CodedWarning("rival_too_short", "A remedy has no room for a steady window, so whole epochs were timed.")
+_ALIKE = CodedWarning("rival_too_short", "A remedy has too little data to time steadily, so whole epochs were timed.")
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def measure_remedies(job: Config, bottleneck: str, groups: Groups, sweep: Sweep,
     if len(plans) < 2:
         return []
     log.info("Measuring what might help")
-    found: dict[str, list[Row]] = {plan.config.id: [] for plan in plans}
+    found: dict[str, list[TrialRow]] = {plan.config.id: [] for plan in plans}
     rounds = rounds_within(sweep.options, _BUDGET_S * len(plans))
 
     def racing() -> list[Plan]:
@@ -76,7 +75,7 @@ def measure_remedies(job: Config, bottleneck: str, groups: Groups, sweep: Sweep,
     return sorted(remedies, key=lambda remedy: -remedy.gain.value if remedy.gain else 0)
 
 
-def gains_of(trials: Sequence[Sequence[Row]]) -> list[Interval | None]:
+def gains_of(trials: Sequence[Sequence[TrialRow]]) -> list[Interval | None]:
     """Given the job's trials and then each remedy's. The intervals hold for all at once. None is for a failure."""
     job, *remedies = (Speeds(own) if own and all(row["status"] == "ok" for row in own) else None for own in trials)
     return [speeds.over(job, len(remedies)) if speeds and job else None for speeds in remedies]
@@ -88,7 +87,7 @@ def _needs_round(gain: Interval, rounds: int) -> bool:
 
 
 def _plans(job: Config, bottleneck: str, groups: Groups, sweep: Sweep) -> Sequence[Plan]:
-    """The job's, and those of the remedies that can run here, all timed alike."""
+    """The job's plan, and then those of the remedies that can run here, all timed alike."""
     data_dir, sources = sweep.options.data_dir, Sources(sweep.options.data_dir)
     plans = plan_all([job], data_dir, sources)
     for config in {each.id: each for each in map(job.with_keys, _changes(plans[0], bottleneck, groups))}.values():
@@ -100,7 +99,7 @@ def _plans(job: Config, bottleneck: str, groups: Groups, sweep: Sweep) -> Sequen
     return [plan.as_rivals_are_timed(_ALIKE) for plan in plans] if any(plan.lacks_room for plan in plans) else plans
 
 
-def _changes(plan: Plan, bottleneck: str, groups: Groups) -> Iterator[Change]:
+def _changes(plan: Plan, bottleneck: str, groups: Groups) -> Iterator[KeyChanges]:
     job = plan.config
     # Workers that wait for the network need no core of their own.
     most = max(1, usable_cores() // job.ranks) * (1 if job.storage.name == "local" else 4)

@@ -22,8 +22,8 @@ from loaderbench.timing.protocols import Method
 from loaderbench.timing.window import Queue
 from loaderbench.trial import opening
 from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.rank import RankContext
 from loaderbench.trial.run import measure_loader
-from loaderbench.trial.supervisor import RankContext
 from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 _HELD_SAMPLES = 128
@@ -45,7 +45,7 @@ class _Stages:
     def __getitem__(self, id: int) -> int:
         manifest, work = self.spec.manifest, self.spec.work
         if self.held:
-            # Only the library can parse its format, so its bytes are read in bulk and a like sample is decoded.
+            # Only the library can parse its format, so its bytes are read in bulk and a similar sample is decoded.
             self._read_in_bulk()
             row = self.held[id % len(self.held)]
         else:
@@ -54,7 +54,7 @@ class _Stages:
             work.decode_row(row)
         elif self.last == "transform":
             sample = work.process(row)
-            if self.spec.device == "cpu":  # where it costs the same cores, and is no overhead of the loader's
+            if self.spec.device == "cpu":  # there it uses the same cores, and must not count as the loader's overhead
                 work.finish(sample)
         return id
 

@@ -1,4 +1,4 @@
-"""What the long runs made of the short windows, in words."""
+"""Whether the long runs confirmed or overruled the short windows, in words."""
 
 import math
 import textwrap
@@ -17,9 +17,11 @@ _NOTABLE = 1.1  # a long run that is further from the windows confirms nothing, 
 
 
 def confirmation(ranked: Mapping[str, Speeds], shown: Mapping[str, float] | None = None) -> list[str]:
-    """Sentences on these, which are named and in order: what the windows missed, and how well the first is known.
+    """Sentences on what the short windows missed, and on whether a long run confirms the first entry.
 
-    `shown` has the speeds that a ranking prints, which allow for the rounds that an entry sat out.
+    Args:
+        ranked: Each entry's speeds by its name, the fastest first.
+        shown: The speeds to quote, if a ranking prints others than the entries' means.
     """
     shown = shown or {name: speeds.sample.interval.value for name, speeds in ranked.items()}
     findings = {name: text for name, speeds in ranked.items() if (text := _finding(name, speeds, shown[name]))}
@@ -43,7 +45,7 @@ def confirmation(ranked: Mapping[str, Speeds], shown: Mapping[str, float] | None
 
 
 def window_speed(speeds: Speeds) -> float:
-    """As summary.csv has it."""
+    """The mean speed of the trials, before any correction."""
     return LogStats.of([rate(row) for row in speeds.trials]).interval.value
 
 

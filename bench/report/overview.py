@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from loaderbench.formatting import amount, as_typed, counted, factor, listed
-from loaderbench.report.ranking import Entry, Ranking, Rung, gap, ladder_table, ladders, rankings
+from loaderbench.report.gains import Variant, gains_by_loader, gains_table
+from loaderbench.report.ranking import Ranking, RankingEntry, gap, rankings
 from loaderbench.report.safety import safety_table
 from loaderbench.report.sections import Section, read_sections
-from loaderbench.results.columns import STATUSES, WENT_WRONG
+from loaderbench.results.columns import STATUSES, WENT_WRONG, TrialRow
 from loaderbench.results.grouping import (
     LOADER,
+    ConfigKeys,
     Configuration,
-    Keys,
     configurations,
     frozen,
     group,
@@ -20,17 +21,17 @@ from loaderbench.results.grouping import (
     without,
     workload_of,
 )
-from loaderbench.results.load import Results, Row, read_long_runs
-from loaderbench.results.naming import Names
-from loaderbench.results.tables import in_place_of_code, warnings_of
+from loaderbench.results.load import Results, read_long_runs
+from loaderbench.results.naming import ConfigNames
+from loaderbench.results.tables import warnings_of, without_figures
 
 
 @dataclass(frozen=True)
 class Overview:
     results: Results
-    long_runs: Sequence[Row]
+    long_runs: Sequence[TrialRow]
     found: Sequence[Configuration]
-    names: Names
+    names: ConfigNames
     rankings: Sequence[Ranking]  # the main workload's comes first
     sections: Sequence[Section]
 
@@ -38,7 +39,7 @@ class Overview:
     def of(cls, results: Results) -> "Overview":
         long_runs = read_long_runs(results.sources)
         found = configurations(results.rows, long_runs)
-        names = Names(found)
+        names = ConfigNames(found)
         return cls(results, long_runs, found, names, rankings(found, names), list(read_sections(results.sources)))
 
     @property
@@ -50,17 +51,17 @@ class Overview:
 
     @property
     def safety(self) -> list[list[str]]:
-        """The table of what training would meet. The working trials of `diagnose` and `tune` get none."""
+        """The table of resuming, shuffling and memory. It is empty for the trials of `diagnose` and `tune`."""
         return [] if self.opening else safety_table(self.rankings, self.found, self.names)
 
     @cached_property
-    def ladders(self) -> list[list[Rung]]:
-        return [] if self.opening else ladders(self.found)
+    def variants(self) -> list[list[Variant]]:
+        return [] if self.opening else gains_by_loader(self.found)
 
     @property
-    def ladder(self) -> list[list[str]]:
+    def gains(self) -> list[list[str]]:
         """The table of the optimisations' gains."""
-        return ladder_table(self.ladders, self.names)
+        return gains_table(self.variants, self.names)
 
     @property
     def is_paired(self) -> bool:
@@ -76,15 +77,15 @@ class Variation:
 
 
 def variations(overview: Overview) -> list[Variation]:
-    """Those in which the winner changes come first. What the ladder of gains shows is left to it."""
+    """The workloads after the main one, except those in the table of gains. Those with another winner come first."""
     unmeasured = {_attempt(each.keys) for each in overview.found if not each.speed}
-    rungs = {rung.configuration for ladder in overview.ladders for rung in ladder[1:]}
-    unsaid = (each for each in overview.rankings[1:] if not {entry.configuration for entry in each.entries} <= rungs)
+    variants = {variant.configuration for own in overview.variants for variant in own[1:]}
+    unsaid = (each for each in overview.rankings[1:] if not {entry.configuration for entry in each.entries} <= variants)
     further = [_variation(each, overview.rankings[0], overview.names, unmeasured) for each in unsaid]
     return sorted(further, key=lambda variation: not variation.upset)
 
 
-def _variation(ranking: Ranking, main: Ranking, names: Names, unmeasured: Container[Hashable]) -> Variation:
+def _variation(ranking: Ranking, main: Ranking, names: ConfigNames, unmeasured: Container[Hashable]) -> Variation:
     title = ", ".join(_differences(_workload(ranking), _workload(main), names)) or ranking.title
     if "alone" in (ranking.outcome, main.outcome) or ranking.is_of_one_loader != main.is_of_one_loader:
         return Variation(ranking, title, "", f"{_outcome(ranking)}.")
@@ -99,8 +100,8 @@ def _variation(ranking: Ranking, main: Ranking, names: Names, unmeasured: Contai
     return Variation(ranking, title, upset, f"{_outcome(ranking)}; {main.called(former or winner)} {fate}.")
 
 
-def _attempt(keys: Keys) -> Hashable:
-    """A loader on a workload, without what only a trial that ran can know."""
+def _attempt(keys: ConfigKeys) -> Hashable:
+    """Identifies a loader on a workload, whether or not its trials ran far enough to record their data and timing."""
     workload = without(workload_of(keys), ("dataset_fingerprint", "timed_as"))
     return keys["loader"], keys.get("loader.factory"), frozen(workload)
 
@@ -112,19 +113,19 @@ def _outcome(ranking: Ranking, again: bool = False) -> str:
         return f"{first.label} delivers {speed}"
     if ranking.outcome == "win":
         return f"{first.label} is {'still ' if again else ''}fastest at {speed}"
-    rivals = listed([ranking.called(entry) for entry in ranking.close], most=2)
+    others = listed([ranking.called(entry) for entry in ranking.close], most=2)
     if ranking.outcome == "tie":
-        return f"{first.label} ties with {rivals} at {speed}, within {gap(ranking.close)}"
-    return f"{first.label} reads highest at {speed}, but {rivals} may be as fast"
+        return f"{first.label} ties with {others} at {speed}, within {gap(ranking.close)}"
+    return f"{first.label} reads highest at {speed}, but {others} may be as fast"
 
 
-def _fate(former: Entry | None) -> str:
+def _fate(former: RankingEntry | None) -> str:
     if not former:
         return "has no result here"
     return f"falls to {factor(former.to_fastest.value)}×" if former.verdict == "slower" else "fails here"
 
 
-def _counterpart(main: Ranking, ranking: Ranking) -> Entry | None:
+def _counterpart(main: Ranking, ranking: Ranking) -> RankingEntry | None:
     """The main workload's winner in another ranking: the same loader, or where settings compete, the same settings."""
     winner, fixed = main.entries[0], (*_workload(main), *_workload(ranking))
     alike = (entry for entry in ranking.entries if entry.name == winner.name)
@@ -134,13 +135,13 @@ def _counterpart(main: Ranking, ranking: Ranking) -> Entry | None:
     return next(alike, None)
 
 
-def _differences(own: Keys, main: Keys, names: Names) -> Iterator[str]:
-    def said(key: str, keys: Keys) -> list[str]:
+def _differences(own: ConfigKeys, main: ConfigKeys, names: ConfigNames) -> Iterator[str]:
+    def said(key: str, keys: ConfigKeys) -> list[str]:
         return names.phrases(keys, hide=keys.keys() - {key})
 
     known = names.phrases(main)
     yield from (phrase for phrase in names.phrases(own) if phrase not in known)
-    # A default goes unsaid, which here would read as "the same as in the main workload".
+    # Descriptions leave defaults out, which here would read as "the same as in the main workload".
     for key in sorted(key for key in main if main[key] != own.get(key)):
         option, _, knob = key.partition(".")
         if knob and key not in own and own.get(option) == main.get(option):
@@ -149,7 +150,7 @@ def _differences(own: Keys, main: Keys, names: Names) -> Iterator[str]:
             yield f"{key}={as_typed(own[key])}"
 
 
-def _workload(ranking: Ranking) -> Keys:
+def _workload(ranking: Ranking) -> ConfigKeys:
     return ranking.entries[0].configuration.workload
 
 
@@ -160,11 +161,13 @@ class Problem:
     status: str
     loader: str
     cause: str
-    trials: Sequence[tuple[Configuration, Row]]
+    trials: Sequence[tuple[Configuration, TrialRow]]
 
 
 @dataclass(frozen=True)
 class Caution:
+    """The configurations that have one kind of warning."""
+
     text: str  # as one of the configurations has it: the figures of the others may differ
     cases: Sequence[tuple[Configuration, str]]
 
@@ -187,8 +190,8 @@ def problems(found: Sequence[Configuration]) -> list[Problem]:
     return sorted(listed, key=lambda each: (each.status not in WENT_WRONG, STATUSES.index(each.status), each.loader))
 
 
-def _code_of(trial: Row) -> str:
-    return trial.get("cause_code") or in_place_of_code(trial.get("message", ""))
+def _code_of(trial: TrialRow) -> str:
+    return trial.get("cause_code") or without_figures(trial.get("message", ""))
 
 
 def cautions(found: Sequence[Configuration]) -> list[Caution]:
@@ -197,7 +200,7 @@ def cautions(found: Sequence[Configuration]) -> list[Caution]:
     return [Caution(alike[0][1].text, [(each, warning.text) for each, warning in alike]) for alike in kinds]
 
 
-def audit(found: Sequence[Configuration], names: Names) -> list[tuple[str, str]]:
+def audit(found: Sequence[Configuration], names: ConfigNames) -> list[tuple[str, str]]:
     """For each loader that `verify` was run on: its name, whether it passed, and its largest mean difference."""
     verified = (configuration for configuration in found if configuration.keys["command"] == "verify")
     answers = []

@@ -10,14 +10,13 @@ import jinja2
 
 from loaderbench.errors import UsageError
 from loaderbench.formatting import amount, bounds, counted, times
-from loaderbench.report import entries
 from loaderbench.report import overview as notices
-from loaderbench.report.entries import save_rankings
 from loaderbench.report.figures.by_loader import ranked_speeds
 from loaderbench.report.figures.gallery import choose_charts, draw_figures
-from loaderbench.report.findings import findings
 from loaderbench.report.overview import Overview, variations
 from loaderbench.report.palette import Palette, palette_key
+from loaderbench.report.paper import findings
+from loaderbench.report.ranking import save_rankings
 from loaderbench.report.sections import copy_figures
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import Configuration, group
@@ -44,7 +43,7 @@ def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> No
         "tally": notices.tally(found),
         "dates": " to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         "audit": notices.audit(found, names),
-        "ladder": overview.ladder,
+        "gains": overview.gains,
         "safety": overview.safety,
         "problems": notices.problems(found),
         "cautions": notices.cautions(found),
@@ -79,9 +78,6 @@ def template_environment() -> jinja2.Environment:
         "bounds": bounds,
         "times": times,
         "counted": counted,
-        "verdict_word": entries.verdict_word,
-        "basis": entries.basis,
-        "bar_length": entries.bar_length,
         "palette_key": palette_key,
         "base64": lambda data: base64.b64encode(data).decode(),
         "md": _markdown_text,
@@ -90,7 +86,7 @@ def template_environment() -> jinja2.Environment:
 
 
 def _markdown_text(text: str) -> str:
-    """One line that neither Markdown nor GitHub takes for markup. The joiner keeps @name from calling anyone."""
+    """One line that neither Markdown nor GitHub takes for markup. The word joiner keeps @name from being a mention."""
     return re.sub(r"([\\`*_\[\]<>|$~&#])", r"\\\1", " ".join(text.split())).replace("@", "@\u2060")
 
 

@@ -2,116 +2,35 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from loaderbench.formatting import amount, as_typed, listed, times
-from loaderbench.report.confirmation import confirmation, is_overruled
+from loaderbench.formatting import amount, listed, times
+from loaderbench.report.confirmation import confirmation, is_overruled, overruled_by, window_speed
 from loaderbench.results.grouping import (
-    OPTIMISATIONS,
-    PIXEL_OPTIMISATIONS,
     Configuration,
-    Keys,
+    changes_pixels,
     frozen,
     group,
-    only,
-    without,
 )
-from loaderbench.results.naming import Names, brings_own_data
+from loaderbench.results.naming import ConfigNames, brings_own_data
+from loaderbench.results.sheet import write_sheet
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import entries, standings
 from loaderbench.results.statistics import MOST_REPEATS, Interval, LogStats, repeats_to_decide
 
-_OF_THE_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "workers", "batch_size")
-_OF_THE_HOST = ("device_prefetch", "allocator")  # neither has a bearing on pixels
-_MOST = 40
+_COLUMNS = (
+    *("workload", "place", "config_id", "loader", "samples_per_s"),
+    *("ratio", "ratio_low", "ratio_high", "verdict", "label", "overruled_by", "window_samples_per_s"),
+    *("unit", "units_per_s", "padding_share"),
+)
+_BASES = {"long_run": "by its long run", "epochs": "over whole epochs", "": ""}
 
 
 @dataclass(frozen=True)
-class Rung:
-    configuration: Configuration
-    speed: float
-    gain: Interval | None  # None for the stock recipe
-    pixel_difference: float | None  # None where `verify` was not run
-
-    @property
-    def optimisations(self) -> str:
-        typed = (
-            f"{key}={as_typed(value)}" for key, value in sorted(only(self.configuration.keys, OPTIMISATIONS).items())
-        )
-        return " ".join(typed) or "stock"
-
-    @property
-    def price(self) -> str:
-        if self.pixel_difference is not None:
-            return f"{self.pixel_difference:.1f}/255"
-        return "not verified" if changes_pixels(self.configuration.keys) else ""
-
-
-def changes_pixels(keys: Keys) -> bool:
-    return any(key in keys for key in PIXEL_OPTIMISATIONS)
-
-
-def ladders(found: Sequence[Configuration]) -> list[list[Rung]]:
-    """For each loader on each workload, at the settings with which it is fastest. The stock recipe comes first."""
-    verified = {
-        _pixels_of(each): each.mean("pixel_difference")
-        for each in found
-        if each.keys["command"] == "verify" and each.ok
-    }
-    best: dict[Hashable, list[Rung]] = {}
-    timed = (each for each in found if each.speeds and not each.speeds.broke_down)
-    for alike in group(
-        timed, lambda each: frozen(without(each.keys, (*OPTIMISATIONS, "dataset_fingerprint")))
-    ).values():
-        if rungs := _rungs(alike, verified):
-            stock = rungs[0].configuration
-            whose = stock.loader, stock.keys.get("loader_version"), frozen(stock.workload)
-            best[whose] = max(best.get(whose, rungs), rungs, key=lambda own: (len(own), max(one.speed for one in own)))
-    return list(best.values())
-
-
-def ladder_table(climbed: Sequence[Sequence[Rung]], names: Names) -> list[list[str]]:
-    """With its headings. Each ladder is named by what sets it apart from the others."""
-    if not climbed:
-        return []
-    said = [names.phrases(rungs[0].configuration.keys) for rungs in climbed]
-    rows = []
-    for rungs, phrases in zip(climbed, said, strict=True):
-        loader = rungs[0].configuration.loader
-        apart = [phrase for phrase in phrases if phrase == loader or not all(phrase in other for other in said)]
-        for rung in rungs:
-            gain = times(rung.gain) if rung.gain else ""
-            rows.append(
-                ["" if rung.gain else ", ".join(apart), rung.optimisations, amount(rung.speed), gain, rung.price]
-            )
-    units = {rungs[0].configuration.unit for rungs in climbed}
-    speed = "Speed" if len(units) > 1 else f"{units.pop().capitalize()}/s"
-    return [["Loader", "Recipe", speed, "Gain", "Pixel difference"], *rows[:_MOST]]
-
-
-def _pixels_of(configuration: Configuration) -> Hashable:
-    return frozen(without(configuration.keys, (*_OF_THE_COMMAND, *_OF_THE_HOST)))
-
-
-def _rungs(alike: Sequence[Configuration], verified: dict[Hashable, float | None]) -> list[Rung]:
-    stocks = [each for each in alike if not only(each.keys, OPTIMISATIONS)]
-    if len(stocks) != 1 or len(alike) == 1:  # of two, the data has changed in between, and either may be the twin
-        return []
-    (stock,), rungs = stocks, []
-    for each in alike:
-        assert each.speeds
-        assert stock.speeds
-        is_copy = "dataset.short_side" in each.keys
-        if is_copy or each.keys.get("dataset_fingerprint") == stock.keys.get("dataset_fingerprint"):
-            gain = None if each is stock else each.speeds.over(stock.speeds)
-            speed = stock.speeds.sample.interval.value * (gain.value if gain else 1)
-            rungs.append(Rung(each, speed, gain, verified.get(_pixels_of(each))))
-    return sorted(rungs, key=lambda rung: (rung.gain is not None, rung.speed)) if rungs[1:] else []
-
-
-@dataclass(frozen=True)
-class Entry:
+class RankingEntry:
     configuration: Configuration
     speed: LogStats
     name: str
@@ -128,6 +47,11 @@ class Entry:
         return f"{self.name} ({self.settings})" if self.settings else self.name
 
     @property
+    def basis(self) -> str:
+        """Stands beside a speed that is not that of the short windows."""
+        return _BASES[overruled_by(self.speeds)]
+
+    @property
     def is_beaten(self) -> bool:
         return self.verdict in ("slower", "failed")
 
@@ -137,15 +61,15 @@ class Ranking:
     """Several loaders, each at its fastest settings; or, where there is only one, its settings."""
 
     title: str
-    entries: Sequence[Entry]
+    entries: Sequence[RankingEntry]
 
     @property
     def unit(self) -> str:
         return self.entries[0].configuration.unit
 
     @property
-    def close(self) -> list[Entry]:
-        """Those that the fastest was not shown to beat."""
+    def close(self) -> list[RankingEntry]:
+        """The entries that the first was not shown to beat."""
         return [entry for entry in self.entries[1:] if not entry.is_beaten]
 
     @property
@@ -159,10 +83,23 @@ class Ranking:
         verdicts = {entry.verdict for entry in self.close}
         return "win" if not verdicts else "tie" if verdicts == {"tie"} else "inconclusive"
 
-    def verdict(self, entry: Entry) -> str:
+    def verdict(self, entry: RankingEntry) -> str:
         if entry is self.entries[0]:
             return {"win": "fastest", "alone": ""}.get(self.outcome, "highest")
         return entry.verdict
+
+    def bar_length(self, entry: RankingEntry) -> float:
+        """As a share of the longest."""
+        return entry.speed.interval.value / max(each.speed.interval.value for each in self.entries)
+
+    def own_settings(self, entry: RankingEntry) -> str:
+        """Those of its settings that some other entry does not have."""
+        shared = self._shared_settings()
+        return ", ".join(setting for setting in entry.settings.split(", ") if setting not in shared)
+
+    @property
+    def held_fixed(self) -> str:
+        return ", ".join([self.title, *self._shared_settings()])
 
     @property
     def is_overruled(self) -> bool:
@@ -187,11 +124,10 @@ class Ranking:
             tie = f"{first.label}, at {speed}, ties with {self._listed(self.close)}."
             return f"{tie} They are within {gap(self.close)} of {nearness}.{beats}"
         lead = "" if _is_vague(rest[0]) else f", {lead}"
-        return f"{first.label} reads highest at {speed}{lead}.{beats} {self.doubt}"
+        return f"{first.label} reads highest at {speed}{lead}.{beats} {self._ambiguity()}"
 
-    @property
-    def doubt(self) -> str:
-        """What is undecided about the first place, and what would decide it."""
+    def _ambiguity(self) -> str:
+        """What is inconclusive about the first place, and what would decide it."""
         open_ = [entry for entry in self.close if entry.verdict != "tie"]
         if not open_:
             return ""
@@ -212,49 +148,55 @@ class Ranking:
             sentences.append(f"Not every repeat of {self._listed(shaky)} was ok.")
         return " ".join(sentences)
 
-    def called(self, entry: Entry) -> str:
-        """By its settings too, where only those tell it from the others."""
+    def called(self, entry: RankingEntry) -> str:
+        """The entry's name, with its settings if all entries are of one loader."""
         return entry.label if self.is_of_one_loader and self.entries[1:] else entry.name
 
-    def _remedy(self, open_: Sequence[Entry]) -> str:
+    def _shared_settings(self) -> list[str]:
+        first, *rest = (entry.settings.split(", ") for entry in self.entries)
+        return [setting for setting in first if setting and all(setting in settings for settings in rest)]
+
+    def _remedy(self, open_: Sequence[RankingEntry]) -> str:
         first = self.entries[0]
-        if not first.speeds.by_round:  # the first release's trials
+        if not first.speeds.by_round:  # unpaired trials, as under a launcher
             needed = [repeats_to_decide(first.speed, entry.speed) for entry in open_]
             if not (known := [count for count in needed if count]):
                 return f"even {MOST_REPEATS} repeats might not decide"
             return f"about {max(known)} repeats would decide" + (" some of them" if None in needed else "")
         if all(entry.is_settled for entry in open_):
-            return "the doubt is that of a single long run, so raise protocol.seconds until the windows see as much"
+            return "that rests on a single long run, so raise protocol.seconds until the windows are as long"
         if any(row.get("raced") for row in first.speeds.trials):
             return "to race on, run it again with the same out= or a larger budget_s"
         return "repeats=auto races until it is decided"
 
-    def _listed(self, entries: Sequence[Entry]) -> str:
+    def _listed(self, entries: Sequence[RankingEntry]) -> str:
         return listed([self.called(entry) for entry in entries])
 
 
-def gap(entries: Sequence[Entry]) -> str:
+def gap(entries: Sequence[RankingEntry]) -> str:
     """The most by which any of these may differ from the first, rounded up."""
     reach = max(entry.to_fastest.reach or 0 for entry in entries)
     return f"{max(1, math.ceil(100 * reach))}%"
 
 
-def _is_vague(entry: Entry) -> bool:
+def _is_vague(entry: RankingEntry) -> bool:
     """Not even known to a factor of two, so no figure is worth quoting."""
     return not entry.is_beaten and (entry.to_fastest.reach or 0) >= 1
 
 
-def rankings(found: Sequence[Configuration], names: Names) -> list[Ranking]:
+def rankings(found: Sequence[Configuration], names: ConfigNames) -> list[Ranking]:
     """The workloads with the most configurations come first, and those whose pixels an optimisation changes last."""
     measured = (configuration for configuration in found if configuration.speed)
     workloads = sorted(group(measured, lambda each: frozen(each.workload)).values(), key=len, reverse=True)
-    workloads.sort(key=lambda rivals: changes_pixels(rivals[0].keys))
-    return [Ranking(names.describe(rivals[0].workload), list(_entries(rivals, names))) for rivals in workloads]
+    workloads.sort(key=lambda candidates: changes_pixels(candidates[0].keys))
+    return [
+        Ranking(names.describe(candidates[0].workload), list(_entries(candidates, names))) for candidates in workloads
+    ]
 
 
-def _entries(rivals: Sequence[Configuration], names: Names) -> Iterator[Entry]:
-    order = standings(rivals)
-    tried = Counter(standing.entrant for standing in order)
+def _entries(candidates: Sequence[Configuration], names: ConfigNames) -> Iterator[RankingEntry]:
+    order = standings(candidates)
+    tried = Counter(standing.competitor for standing in order)
     leader, place = order[0], 1
     for number, one in enumerate(entries(order), start=1):
         verdict = "failed" if one.speeds.broke_down and number > 1 else one.verdict
@@ -263,12 +205,12 @@ def _entries(rivals: Sequence[Configuration], names: Names) -> Iterator[Entry]:
             leader, place = one, number
         best = one.configuration
         _, *settings = names.phrases(best.keys, hide=(*best.workload, "loader_version", "loader.factory"))
-        yield Entry(
+        yield RankingEntry(
             configuration=best,
             speed=one.speed,
             name=_library(best, names),
             settings=", ".join(settings),
-            tried=tried[one.entrant],
+            tried=tried[one.competitor],
             place=place,
             to_fastest=one.to_first,
             verdict=verdict,
@@ -277,7 +219,37 @@ def _entries(rivals: Sequence[Configuration], names: Names) -> Iterator[Entry]:
         )
 
 
-def _library(configuration: Configuration, names: Names) -> str:
+def _library(configuration: Configuration, names: ConfigNames) -> str:
     keys = configuration.keys
     own = {key: keys[key] for key in ("loader", "loader.factory", "loader_version") if key in keys}
     return " ".join(names.phrases(own))
+
+
+def save_rankings(ranked: Sequence[Ranking], path: Path) -> None:
+    write_sheet(path, _COLUMNS, (row for ranking in ranked for row in _rows(ranking)))
+
+
+def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
+    for entry in ranking.entries:
+        ratio = Interval(1, 1, 1) if entry is ranking.entries[0] else entry.to_fastest
+        own, speed = entry.configuration, entry.speed.interval.value
+        samples = own.sample("samples_per_s")
+        to_samples = samples.interval.value / window_speed(entry.speeds) if samples and "unit" in own.keys else 1
+        row = {
+            "workload": ranking.title,
+            "place": entry.place,
+            "config_id": entry.configuration.trials[0].get("config_id"),
+            "loader": entry.configuration.loader,
+            "samples_per_s": speed * to_samples,
+            "ratio": ratio.value,
+            "ratio_low": ratio.low,
+            "ratio_high": ratio.high,
+            "verdict": ranking.verdict(entry),
+            "label": entry.label,
+            "overruled_by": overruled_by(entry.speeds),
+            "window_samples_per_s": window_speed(entry.speeds) * to_samples,
+            "unit": own.ok[0].get("unit"),
+            "units_per_s": speed if "units_per_s" in own.ok[0] else None,
+            "padding_share": own.mean("padding_share"),
+        }
+        yield {name: float(f"{value:.10g}") if isinstance(value, float) else value for name, value in row.items()}

@@ -4,17 +4,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from loaderbench.formatting import amount
-from loaderbench.report.entries import own_settings
 from loaderbench.report.ranking import Ranking
 from loaderbench.results.grouping import LOADER, Configuration, frozen, without
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 
-_OF_THE_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "unit")  # `verify` has its own
+_OF_THE_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "unit")  # `verify` sets these itself
 _MOST = 40
 
 
 @dataclass(frozen=True)
-class Safety:
+class SafetyRow:
     name: str
     timed: Configuration | None
     verified: Configuration | None
@@ -22,7 +21,7 @@ class Safety:
 
     @property
     def shuffle_quality(self) -> float | None:
-        """Whole epochs tell best."""
+        """From `verify` if it was run, since that sees whole epochs."""
         audited = _mean(self.verified, "shuffle_quality")
         return self._timed("shuffle_quality") if audited is None else audited
 
@@ -51,25 +50,25 @@ class Safety:
         return ", ".join([worst.get("resume", "not audited"), *counts])
 
 
-def safeties(ranking: Ranking | None, found: Sequence[Configuration], names: Names) -> list[Safety]:
+def safety_rows(ranking: Ranking | None, found: Sequence[Configuration], names: ConfigNames) -> list[SafetyRow]:
     """The ranking's entries, and then whatever else passed `verify`."""
     verified = {_loader_of(each): each for each in found if each.keys["command"] == "verify" and each.ok}
     lines = []
     for entry in ranking.entries if ranking else ():
-        name = f"{entry.name} ({own})" if ranking and (own := own_settings(ranking, entry)) else entry.name
+        name = f"{entry.name} ({own})" if ranking and (own := ranking.own_settings(entry)) else entry.name
         audited = verified.pop(_loader_of(entry.configuration), None)
-        lines.append(Safety(name, entry.configuration, audited, entry.speed.interval.value))
+        lines.append(SafetyRow(name, entry.configuration, audited, entry.speed.interval.value))
     everyone = [*(line.timed for line in lines if line.timed), *verified.values()]
     said = {each: names.phrases(each.keys, (*_OF_THE_COMMAND, *LOADER)) for each in everyone}
     for each in verified.values():
         apart = ", ".join(phrase for phrase in said[each] if not all(phrase in other for other in said.values()))
-        lines.append(Safety(names.loader(each.keys) + (apart and f" ({apart})"), None, each))
+        lines.append(SafetyRow(names.loader(each.keys) + (apart and f" ({apart})"), None, each))
     return lines[:_MOST]
 
 
-def safety_table(rankings: Sequence[Ranking], found: Sequence[Configuration], names: Names) -> list[list[str]]:
-    """With its headings, and without the columns that are empty. Empty for results that know none of this."""
-    lines = safeties(next(iter(rankings), None), found, names)
+def safety_table(rankings: Sequence[Ranking], found: Sequence[Configuration], names: ConfigNames) -> list[list[str]]:
+    """The headings and rows, without empty columns. No rows if neither shuffling nor resuming was measured."""
+    lines = safety_rows(next(iter(rankings), None), found, names)
     if not any(line.shuffle_quality is not None or line.cells()[2] != "not audited" for line in lines):
         return []
     speed = f"{rankings[0].unit.capitalize()}/s" if rankings else ""

@@ -37,7 +37,7 @@ class Section:
 
     @property
     def question(self) -> str:
-        """What its command was asked, if that command also ran the folder's trials."""
+        """The report's title, if the section's command also ran the folder's trials."""
         return _QUESTIONS.get(self.name, "")
 
 

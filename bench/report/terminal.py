@@ -7,12 +7,11 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from loaderbench.formatting import amount, bounds, counted, factor, printable, times
-from loaderbench.report.entries import bar_length, basis, held_fixed, own_settings, verdict_word
 from loaderbench.report.overview import Overview, Variation, audit, cautions, problems, tally, variations
 from loaderbench.report.ranking import Ranking
 from loaderbench.report.table import tabulated
 from loaderbench.results.grouping import Configuration, group
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 
 _MOST = 20  # entries, workloads, causes or warnings; the report has the rest
 _EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -25,11 +24,11 @@ def ranking_text(overview: Overview) -> str:
         return _with_notices([], overview)
     main, further = overview.rankings[0], variations(overview)
     takeaway = [*wrapped(main.answer), *wrapped(main.caveat)]
-    return _with_notices([takeaway, _chart(main), _ladder(overview), _further(further)], overview)
+    return _with_notices([takeaway, _chart(main), _gains(overview), _further(further)], overview)
 
 
 def answer_text(overview: Overview) -> str:
-    """What the results were asked: the diagnosis, the outcome of tuning, or else the ranking."""
+    """The diagnosis or the outcome of tuning, if the results have one, and else the ranking."""
     sections = [
         [section.title] * (len(overview.opening) > 1)
         + [line for text in section.sentences for line in wrapped(text)]
@@ -95,7 +94,7 @@ def _chart(ranking: Ranking) -> list[str]:
         rows = list(_rows(ranking, with_intervals=False))
     letters = min(max(_room(rows), _SHORTEST_BAR), _LONGEST_BAR)
     for row, entry in zip(rows, shown, strict=True):
-        whole, eighths = divmod(max(round(8 * letters * bar_length(ranking, entry)), 1), 8)
+        whole, eighths = divmod(max(round(8 * letters * ranking.bar_length(entry)), 1), 8)
         row.insert(2, "█" * whole + _EIGHTHS[eighths].strip())
 
     ending = " with its 95% interval." if "(" in rows[1][4] else "."
@@ -105,7 +104,7 @@ def _chart(ranking: Ranking) -> list[str]:
     if any(entry.tried > 1 for entry in shown):
         notes.append("Each loader is at the fastest of its settings.")
     table = [*aligned(rows, right=(0, 3)), *_left_out(len(ranking.entries))]
-    return [*wrapped(held_fixed(ranking)), *table, *wrapped(" ".join(notes), "  ")]
+    return [*wrapped(ranking.held_fixed), *table, *wrapped(" ".join(notes), "  ")]
 
 
 def _rows(ranking: Ranking, with_intervals: bool) -> Iterator[list[str]]:
@@ -116,18 +115,18 @@ def _rows(ranking: Ranking, with_intervals: bool) -> Iterator[list[str]]:
             entry.name,
             f"{amount(entry.speed.interval.value)}/s",
             ratio if number > 1 else "",
-            verdict_word(ranking, entry),
-            ", ".join(filter(None, [basis(entry), own_settings(ranking, entry)])),
+            ranking.verdict(entry),
+            ", ".join(filter(None, [entry.basis, ranking.own_settings(entry)])),
         ]
 
 
 def _room(rows: Sequence[Sequence[str]]) -> int:
-    """What these columns leave of a line for one more."""
+    """The width that is left on a line beside these columns."""
     return _width() - 4 - len(tabulated(rows)[0])
 
 
-def _ladder(overview: Overview) -> list[str]:
-    lines = [f"  {line}".rstrip() for line in tabulated(rows, (2, 4))] if (rows := overview.ladder) else []
+def _gains(overview: Overview) -> list[str]:
+    lines = [f"  {line}".rstrip() for line in tabulated(rows, (2, 4))] if (rows := overview.gains) else []
     return ["What the pipeline's optimisations gain", *lines] if lines else []
 
 
@@ -141,7 +140,7 @@ def _further(further: Sequence[Variation]) -> list[str]:
     return ["Other workloads, by what differs", *lines, *_left_out(len(further))] if lines else []
 
 
-def _audit(found: Sequence[Configuration], names: Names) -> list[str]:
+def _audit(found: Sequence[Configuration], names: ConfigNames) -> list[str]:
     answers = audit(found, names)
     return ["Audit", *aligned(answers, right=())] if answers else []
 

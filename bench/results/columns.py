@@ -60,14 +60,14 @@ CONFIGURATION: dict[str, type] = {
 
 @dataclass(frozen=True)
 class CodedWarning:
-    code: str  # the same for all of its kind, whatever their figures and wording
+    code: str  # stays the same when figures and wording change
     text: str
 
 
 class Provenance(TypedDict, total=False):
     loader_version: str | None
     dataset_fingerprint: str | None
-    heat: str | None  # trials that share it ran in one round, and are compared in pairs
+    heat: str | None  # names the round: trials that share it are compared in pairs
 
 
 class Speed(TypedDict, total=False):
@@ -133,7 +133,7 @@ class Observed(TypedDict, total=False):
     unit: str | None  # images, tokens, audio_s, frames, or what loader.unit says
     epoch_samples: int | None  # after the filter
     raced: bool | None  # under repeats=auto, whose intervals allow for stopping early
-    sliced: bool  # it took turns with its rivals
+    sliced: bool  # it took turns with the other trials of its round
     link: str | None  # to remote storage: real or simulated
     filtered_by: str | None  # index, query or scan
     decoded_by: str
@@ -162,23 +162,23 @@ _MEASURED = SPEED | COST | AUDIT | _columns(Observed) | SAFETY
 COLUMNS = IDENTITY | _columns(Provenance) | OUTCOME | CONFIGURATION | _MEASURED
 
 
-Row = Mapping[str, Any]
+TrialRow = Mapping[str, Any]  # a trial's cells by column; an empty cell is absent
 _WORDS = {"audio_s": "audio seconds"}
 
 
-def own_unit(row: Row) -> str | None:
-    """Of a trial or of a configuration's keys. None where the sample is the unit, or nothing else was counted."""
+def own_unit(row: TrialRow) -> str | None:
+    """The unit of a trial or configuration, such as `tokens`. None where only samples were counted."""
     is_uncounted = "samples_per_s" in row and not row.get("units_per_s")
     return None if is_uncounted or row.get("unit") == "images" else row.get("unit")
 
 
-def unit_words(row: Row) -> str:
+def unit_words(row: TrialRow) -> str:
     """Such as `tokens`, to stand before `/s`."""
     unit = own_unit(row) or "samples"
     return _WORDS.get(unit, unit)
 
 
-def rate(row: Row, column: str = "samples_per_s") -> float:
+def rate(row: TrialRow, column: str = "samples_per_s") -> float:
     """One of a trial's speeds in samples, turned into its unit by what the window's samples held."""
     speed = float(row.get(column) or 0)
     return speed * float(row["units_per_s"] / row["samples_per_s"]) if speed and own_unit(row) else speed

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from loaderbench.results.columns import WENT_WRONG
-from loaderbench.results.grouping import Configuration, Keys, frozen, group, only, without
+from loaderbench.results.grouping import ConfigKeys, Configuration, frozen, group, only, without
 from loaderbench.results.statistics import MARGIN, Interval, LogStats, Verdict, ratio
 
-# Where a thing was installed or stored says nothing of what it is: its version or fingerprint does.
+# These may differ between the two runs of a configuration.
 _INCIDENTAL = ("machine_id", "loader_version", "loader.python", "dataset.path")
 _MUST_AGREE = {"dataset_fingerprint": "the data differs", "timed_as": "it was timed another way"}
+# If a run has several candidates for a match, they are told apart by these keys, the strictest set first.
 _TIE_BREAKS = (
     _INCIDENTAL,
     ("machine_id", "loader.python"),
@@ -24,7 +25,7 @@ _MOST_SEARCHED = 50  # of NEW's configurations, for the one that is closest to o
 
 
 @dataclass(frozen=True)
-class Change:
+class SpeedChange:
     old: Configuration
     new: Configuration
     old_speed: LogStats
@@ -38,11 +39,11 @@ class Change:
 
     @property
     def is_sustained(self) -> bool:
-        """The speeds are those that long runs or whole epochs bear out."""
+        """Both speeds are confirmed or corrected by long runs, or come from whole epochs."""
         return _sustained(self.old, self.new) is not None
 
     @property
-    def is_in_doubt(self) -> bool:
+    def may_be_slower(self) -> bool:
         """A slow-down that counts was neither shown nor ruled out."""
         return self.verdict == "inconclusive" and (self.ratio.low is None or self.ratio.low < self.margins[0])
 
@@ -56,13 +57,13 @@ class Unmatched:
 
 @dataclass(frozen=True)
 class Comparison:
-    changes: Sequence[Change]
+    changes: Sequence[SpeedChange]
     broken: Sequence[Configuration]  # all was well in the old run, and not in the new
     unmatched: Sequence[Unmatched]
     threshold: float | None
 
     @property
-    def slower(self) -> list[Change]:
+    def slower(self) -> list[SpeedChange]:
         return [change for change in self.changes if change.verdict == "slower"]
 
     @property
@@ -70,7 +71,7 @@ class Comparison:
         if self.slower or self.broken:
             return "regression"
         is_complete = all(each.is_expected for each in self.unmatched)
-        return "ok" if is_complete and not any(change.is_in_doubt for change in self.changes) else "inconclusive"
+        return "ok" if is_complete and not any(change.may_be_slower for change in self.changes) else "inconclusive"
 
     def passes(self, strict: bool) -> bool:
         return self.outcome == "ok" if strict else self.outcome != "regression"
@@ -105,7 +106,7 @@ def compare(old: Sequence[Configuration], new: Sequence[Configuration], threshol
                 measured.append((before, after, *(_sustained(before, after) or (before.speed, after.speed))))
     margins = (1 / MARGIN, MARGIN) if threshold is None else (1 - threshold, 1 + threshold)
     changes = [
-        Change(before, after, then, now, ratio(now, then, len(measured)), margins)
+        SpeedChange(before, after, then, now, ratio(now, then, len(measured)), margins)
         for before, after, then, now in measured
     ]
     return Comparison(sorted(changes, key=lambda change: change.ratio.value), broken, unmatched, threshold)
@@ -117,21 +118,21 @@ def closest_differences(old: Sequence[Configuration], new: Sequence[Configuratio
     return min((_differences(a, b) for a in olds for b in news[:_MOST_SEARCHED]), key=len, default={})
 
 
-def _differences(old: Keys, new: Keys) -> dict[str, tuple[Any, Any]]:
+def _differences(old: ConfigKeys, new: ConfigKeys) -> dict[str, tuple[Any, Any]]:
     """Where two options differ, their knobs go without saying."""
     keys = {key for key, _ in old.items() ^ new.items()}
     return {key: (old.get(key), new.get(key)) for key in sorted(keys) if key.rpartition(".")[0] not in keys}
 
 
 def _has_broken(before: Configuration, after: Configuration) -> bool:
-    """A long run that goes wrong counts only against one that went well."""
+    """A failed long run counts only if the old run's long run was ok."""
     was_confirmed = before.long_run is not None and before.long_run["status"] == "ok"
     runs = [*after.trials, after.long_run] if was_confirmed and after.long_run else after.trials
     return before.status == "ok" and any(run["status"] in WENT_WRONG for run in runs)
 
 
 def _sustained(before: Configuration, after: Configuration) -> tuple[LogStats, LogStats] | None:
-    """What long runs make of the two speeds, if each side has its own. Two CSVs in one folder would share theirs."""
+    """The speeds as corrected by long runs, if each side has its own: two CSVs in one folder share theirs."""
     old, new = before.speeds, after.speeds
     if not old or not new or any(side.needs_long_run or side.broke_down for side in (old, new)):
         return None

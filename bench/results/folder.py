@@ -18,73 +18,16 @@ from numpy.typing import NDArray
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, SPEED, STATUSES
 
-_IN_EVERY_ROW = ("trial_id", "config_id", "repeat", "command", "status", "loader", "workers", "batch_size", "ranks")
-_MACHINE: dict[str, type] = {"machine_id": str, "cpu": str, "usable_cores": int, "gpus": list, "versions": dict}
-_TRACE_COUNTS, _TRACE_TIMES = ("rank", "epoch", "samples"), ("asked", "arrived", "began", "done")
-_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
-
-
-def check_record(record: Any, trial_id: str) -> None:
-    _expect("it", record, dict)
-    row = _expect("row", record.get("row"), dict)
-    for name, value in row.items():
-        if name in COLUMNS and value is not None:
-            _expect(name, value, COLUMNS[name])
-    if lacking := [name for name in _IN_EVERY_ROW if row.get(name) in (None, "")]:
-        raise ValueError(f"it has no {lacking[0]}")
-    if row["trial_id"] != trial_id:
-        raise ValueError("its trial_id is not its name")
-    if row["status"] not in STATUSES:
-        raise ValueError(f"status is not one of {', '.join(STATUSES)}")
-    if (row["command"], row["status"]) == ("run", "ok") and not 0 < (row.get("samples_per_s") or 0) < math.inf:
-        raise ValueError("it is ok, but has no speed")
-    check_speeds(row)
-    check_machine(record.get("machine") or {})
-    _expect("code", record.get("code") or {}, dict)
-    for parts in _expect("breakdown", record.get("breakdown") or {}, dict).values():
-        for speed in _expect("a part of breakdown", parts, dict).values():
-            _expect("a speed in breakdown", speed, float)
-
-
-def check_speeds(row: Mapping[str, Any]) -> None:
-    for name in (name for name in SPEED if name.endswith("per_s")):
-        if (speed := row.get(name) or 0) < 0 or speed == math.inf:
-            raise ValueError(f"{name} cannot be {speed}")
-
-
-def check_machine(machine: Any) -> None:
-    for name in _expect("machine", machine, dict).keys() & _MACHINE:
-        _expect(name, machine[name], _MACHINE[name])
-
-
-def check_commands(commands: Any) -> None:
-    for command in _expect("it", commands, list):
-        _expect("a command", command, str)
-
-
-def check_trace(trace: Mapping[str, NDArray[Any]]) -> None:
-    kinds = dict.fromkeys(_TRACE_COUNTS, "iu") | dict.fromkeys(_TRACE_TIMES, "f") | {"in_window": "b"}
-    for name, kind in kinds.items():
-        if name not in trace or trace[name].dtype.kind not in kind or trace[name].shape != (trace["rank"].size,):
-            raise ValueError(f"it lacks `{name}` for some step")
-    is_sound = all(np.isfinite(trace[name]).all() for name in _TRACE_TIMES) and (trace["samples"] >= 0).all()
-    if not is_sound or (trace["arrived"] < 0).any() or (trace["done"] < trace["asked"]).any():
-        raise ValueError("it has a step that cannot have happened")
-
-
-def _expect(name: str, value: Any, kind: type) -> Any:
-    is_whole = type(value) in (int, float) and abs(value) < 2**63 and value % 1 == 0
-    if not (is_whole if kind is int else type(value) is kind or (kind is float and is_whole)):
-        raise ValueError(f"{name} is not {_EXPECTED.get(kind, 'a mapping')}")
-    return value
-
-
 log = logging.getLogger(__name__)
 
 Arrays = Mapping[str, NDArray[Any]]
 T = TypeVar("T")
 
 _REWRITTEN = "the next run into this folder writes it anew"
+_IN_EVERY_ROW = ("trial_id", "config_id", "repeat", "command", "status", "loader", "workers", "batch_size", "ranks")
+_MACHINE: dict[str, type] = {"machine_id": str, "cpu": str, "usable_cores": int, "gpus": list, "versions": dict}
+_TRACE_COUNTS, _TRACE_TIMES = ("rank", "epoch", "samples"), ("asked", "arrived", "began", "done")
+_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
 
 
 @contextmanager
@@ -115,7 +58,8 @@ def check_version(path: Path, version: object) -> None:
 
 @dataclass(frozen=True)
 class ResultFolder:
-    """
+    """The files of one run.
+
     trials/ID.json   `row`: the trial's cells of trials.csv; `config`: its keys, typed; `machine`; `breakdown`
     traces/ID.npz    an entry per rank and step: `rank`, `epoch`, `samples`, `in_window`, and the seconds since the
                      loader was first asked at which the batch was `asked` for and `arrived`, and the step `began` and
@@ -139,7 +83,7 @@ class ResultFolder:
         trial_id = record["row"]["trial_id"]
         for path, arrays in ((self._trace_path(trial_id), trace), (self.predictions_path(trial_id), predictions)):
             if arrays is None:
-                path.unlink(missing_ok=True)  # of an earlier attempt
+                path.unlink(missing_ok=True)  # a failed attempt at this trial may have left one
                 continue
             with replacing(path) as temporary, temporary.open("wb") as file:
                 np.savez(file, allow_pickle=False, **arrays)
@@ -183,34 +127,89 @@ def _read(file: Path, parse: Callable[[Path], T], remedy: str) -> T | None:
         return None
     except UsageError:
         raise
-    except Exception as error:  # json, zipfile and numpy have a dozen kinds between them
+    except Exception as error:  # json, zipfile and numpy raise many kinds of error for a damaged file
         cause = getattr(error, "strerror", None) or str(error).partition(". ")[0]
         log.warning("%s is damaged (%s) and was left out: %s.", file, cause, remedy, extra={"once": True})
         return None
 
 
 def _record(file: Path) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(file.read_bytes())  # from bytes, it takes an editor's byte-order mark
+    record: dict[str, Any] = json.loads(file.read_bytes())  # given bytes, json accepts a byte-order mark
     with suppress(KeyError, TypeError):  # first, since a newer format may have other types
         check_version(file, record["row"]["schema_version"])
-    check_record(record, file.stem)
+    _check_record(record, file.stem)
     return record
 
 
 def _trace(file: Path) -> dict[str, NDArray[Any]]:
     with file.open("rb") as stream, NpzFile(stream) as arrays:
         trace = dict(arrays)
-    check_trace(trace)
+    _check_trace(trace)
     return trace
 
 
 def _commands(file: Path) -> list[str]:
     commands: list[str] = json.loads(file.read_bytes())
-    check_commands(commands)
+    _check_commands(commands)
     return commands
 
 
 def _machine(file: Path) -> dict[str, Any]:
     machine: dict[str, Any] = json.loads(file.read_bytes())
-    check_machine(machine)
+    _check_machine(machine)
     return machine
+
+
+def _check_record(record: Any, trial_id: str) -> None:
+    _expect("it", record, dict)
+    row = _expect("row", record.get("row"), dict)
+    for name, value in row.items():
+        if name in COLUMNS and value is not None:
+            _expect(name, value, COLUMNS[name])
+    if lacking := [name for name in _IN_EVERY_ROW if row.get(name) in (None, "")]:
+        raise ValueError(f"it has no {lacking[0]}")
+    if row["trial_id"] != trial_id:
+        raise ValueError("its trial_id is not its name")
+    if row["status"] not in STATUSES:
+        raise ValueError(f"status is not one of {', '.join(STATUSES)}")
+    if (row["command"], row["status"]) == ("run", "ok") and not 0 < (row.get("samples_per_s") or 0) < math.inf:
+        raise ValueError("it is ok, but has no speed")
+    check_speeds(row)
+    _check_machine(record.get("machine") or {})
+    _expect("code", record.get("code") or {}, dict)
+    for parts in _expect("breakdown", record.get("breakdown") or {}, dict).values():
+        for speed in _expect("a part of breakdown", parts, dict).values():
+            _expect("a speed in breakdown", speed, float)
+
+
+def check_speeds(row: Mapping[str, Any]) -> None:
+    for name in (name for name in SPEED if name.endswith("per_s")):
+        if (speed := row.get(name) or 0) < 0 or speed == math.inf:
+            raise ValueError(f"{name} cannot be {speed}")
+
+
+def _check_machine(machine: Any) -> None:
+    for name in _expect("machine", machine, dict).keys() & _MACHINE:
+        _expect(name, machine[name], _MACHINE[name])
+
+
+def _check_commands(commands: Any) -> None:
+    for command in _expect("it", commands, list):
+        _expect("a command", command, str)
+
+
+def _check_trace(trace: Mapping[str, NDArray[Any]]) -> None:
+    kinds = dict.fromkeys(_TRACE_COUNTS, "iu") | dict.fromkeys(_TRACE_TIMES, "f") | {"in_window": "b"}
+    for name, kind in kinds.items():
+        if name not in trace or trace[name].dtype.kind not in kind or trace[name].shape != (trace["rank"].size,):
+            raise ValueError(f"it lacks `{name}` for some step")
+    is_sound = all(np.isfinite(trace[name]).all() for name in _TRACE_TIMES) and (trace["samples"] >= 0).all()
+    if not is_sound or (trace["arrived"] < 0).any() or (trace["done"] < trace["asked"]).any():
+        raise ValueError("it has a step that cannot have happened")
+
+
+def _expect(name: str, value: Any, kind: type) -> Any:
+    is_whole = type(value) in (int, float) and abs(value) < 2**63 and value % 1 == 0
+    if not (is_whole if kind is int else type(value) is kind or (kind is float and is_whole)):
+        raise ValueError(f"{name} is not {_EXPECTED.get(kind, 'a mapping')}")
+    return value

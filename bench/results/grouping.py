@@ -8,23 +8,22 @@ from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, TypeVar
 
-from loaderbench.results.columns import CONFIGURATION, own_unit, unit_words
-from loaderbench.results.load import Row
+from loaderbench.results.columns import CONFIGURATION, TrialRow, own_unit, unit_words
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval, LogStats, ratio
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-Keys = Mapping[str, Any]
+ConfigKeys = Mapping[str, Any]
 
-_LEARNT = ("dataset_fingerprint", "loader_version", "timed_as")  # a trial that ended early may lack these
-_ASKED = frozenset((*CONFIGURATION, "command", "machine_id"))
+_OBSERVED = ("dataset_fingerprint", "loader_version", "timed_as")  # a trial that ended early may lack these
+_REQUESTED = frozenset((*CONFIGURATION, "command", "machine_id"))
 _SORTED_BY = (
     *("command", "machine_id", "dataset", "phase", "protocol", "storage", "network", "ranks", "filter", "model"),
     *("others", "loader", "loader_version", "workers", "batch_size", "decoder"),
 )
-SAME_PIXELS = ("normalize", "device_prefetch", "allocator")  # optimisations that are settings like any other
-PIXEL_OPTIMISATIONS = ("reduced_decode", "dataset.short_side")  # each makes another workload
+SAME_PIXELS = ("normalize", "device_prefetch", "allocator")  # optimisations that keep the pixels, and so compete
+PIXEL_OPTIMISATIONS = ("reduced_decode", "dataset.short_side")  # these change the pixels, and so the workload
 OPTIMISATIONS = (*SAME_PIXELS, *PIXEL_OPTIMISATIONS)
 LOADER = ("loader", "loader_version", "decoder", *SAME_PIXELS)
 RANKS = ("ranks", "gpus")
@@ -34,9 +33,9 @@ RANKS = ("ranks", "gpus")
 class Configuration:
     """The repeats of one configuration: on one machine, with the same data, library version and way of timing."""
 
-    keys: Keys
-    trials: Sequence[Row]
-    long_run: Row | None = None
+    keys: ConfigKeys
+    trials: Sequence[TrialRow]
+    long_run: TrialRow | None = None
 
     @property
     def loader(self) -> str:
@@ -51,7 +50,7 @@ class Configuration:
         return "units_per_s" if "unit" in self.keys else "samples_per_s"
 
     @cached_property
-    def ok(self) -> list[Row]:
+    def ok(self) -> list[TrialRow]:
         return [trial for trial in self.trials if trial["status"] == "ok"]
 
     @property
@@ -66,7 +65,7 @@ class Configuration:
 
     @cached_property
     def speeds(self) -> Speeds | None:
-        """What a ranking goes by."""
+        """The repeats with their rounds and their long run, as a ranking judges them."""
         measured = [trial for trial in self.ok if 0 < trial.get("samples_per_s", 0) < math.inf]
         return Speeds(measured, self.long_run) if self.speed else None
 
@@ -84,26 +83,30 @@ class Configuration:
         return float(sum(trial[amount] for trial in both) / sum(trial[unit] for trial in both)) if both else None
 
     @cached_property
-    def workload(self) -> Keys:
+    def workload(self) -> ConfigKeys:
         return workload_of(self.keys)
 
 
-def workload_of(keys: Keys) -> Keys:
+def workload_of(keys: ConfigKeys) -> ConfigKeys:
     """What must be equal for a fair ranking. With a model, the batch size changes the step's work, so it counts."""
     return without(keys, (*LOADER, "workers", *(["batch_size"] if keys.get("model", "none") == "none" else [])))
 
 
-def configurations(rows: Iterable[Row], long_runs: Iterable[Row] = ()) -> list[Configuration]:
+def changes_pixels(keys: ConfigKeys) -> bool:
+    return any(key in keys for key in PIXEL_OPTIMISATIONS)
+
+
+def configurations(rows: Iterable[TrialRow], long_runs: Iterable[TrialRow] = ()) -> list[Configuration]:
     """In an order that depends on their keys alone, not on the order in which the trials ran."""
-    found, latest = [], {_confirmed_by(row): row for row in long_runs}
-    for trials in group(rows, _asked_for).values():
-        known = max(trials, key=lambda trial: (trial["status"] == "ok", sum(name in trial for name in _LEARNT)))
-        defaults = {name: known[name] for name in _LEARNT if name in known}
+    found, latest = [], {_long_run_key(row): row for row in long_runs}
+    for trials in group(rows, _request_of).values():
+        known = max(trials, key=lambda trial: (trial["status"] == "ok", sum(name in trial for name in _OBSERVED)))
+        defaults = {name: known[name] for name in _OBSERVED if name in known}
         complete = [trial if trial["status"] == "ok" else defaults | dict(trial) for trial in trials]
-        for repeats in group(complete, lambda trial: frozen(only(trial, _LEARNT))).values():
-            keys = only(repeats[0], _ASKED.union(_LEARNT))
+        for repeats in group(complete, lambda trial: frozen(only(trial, _OBSERVED))).values():
+            keys = only(repeats[0], _REQUESTED.union(_OBSERVED))
             keys |= {"unit": unit} if (unit := own_unit(known)) else {}  # so no two units are ever ranked together
-            found.append(Configuration(keys, repeats, latest.get(_confirmed_by(repeats[0]))))
+            found.append(Configuration(keys, repeats, latest.get(_long_run_key(repeats[0]))))
     names = sorted({name for configuration in found for name in configuration.keys}, key=_precedence)
     return sorted(found, key=lambda configuration: [order_of(configuration.keys.get(name)) for name in names])
 
@@ -115,12 +118,12 @@ def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def only(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
-    """Those keys, each with its knobs."""
+def only(keys: ConfigKeys, names: Iterable[str]) -> dict[str, Any]:
+    """The named keys, each with its knobs."""
     return {key: keys[key] for key in _divided(tuple(keys), frozenset(names))[0]}
 
 
-def without(keys: Keys, names: Iterable[str]) -> dict[str, Any]:
+def without(keys: ConfigKeys, names: Iterable[str]) -> dict[str, Any]:
     return {key: keys[key] for key in _divided(tuple(keys), frozenset(names))[1]}
 
 
@@ -130,7 +133,7 @@ def _divided(keys: tuple[str, ...], names: frozenset[str]) -> tuple[list[str], l
     return named, [key for key in keys if key not in named]
 
 
-def frozen(keys: Keys) -> frozenset[tuple[str, Any]]:
+def frozen(keys: ConfigKeys) -> frozenset[tuple[str, Any]]:
     return frozenset(keys.items())
 
 
@@ -141,11 +144,11 @@ def order_of(value: object) -> tuple[int, float, str]:
     return (2, value, "") if isinstance(value, int | float) else (3, 0, str(value))
 
 
-def _asked_for(trial: Row) -> Hashable:
-    return trial.get("config_id"), frozen(only(trial, _ASKED))
+def _request_of(trial: TrialRow) -> Hashable:
+    return trial.get("config_id"), frozen(only(trial, _REQUESTED))
 
 
-def _confirmed_by(row: Row) -> Hashable:
+def _long_run_key(row: TrialRow) -> Hashable:
     return tuple(
         row.get(name) for name in ("command", "config_id", "machine_id", "dataset_fingerprint", "loader_version")
     )
@@ -158,8 +161,10 @@ def _precedence(name: str) -> tuple[int, str]:
 
 @dataclass(frozen=True)
 class Axis:
+    """A direction in which configurations are compared, such as from local to remote storage."""
+
     keys: tuple[str, ...]  # these and their knobs may differ
-    is_base: Callable[[Keys], bool]
+    is_base: Callable[[ConfigKeys], bool]
 
 
 BY_RANKS = Axis(RANKS, lambda keys: keys.get("ranks") == 1)
@@ -186,7 +191,7 @@ class Pair:
 
 
 def pairs(found: Iterable[Configuration], axis: Axis) -> list[Pair]:
-    """Only measured configurations."""
+    """Each measured configuration with its base: one that differs from it only along the axis."""
     return [
         Pair(base, other)
         for alike in alike_but_for(found, axis.keys)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from loaderbench.errors import UsageError
-from loaderbench.results.columns import COLUMNS, CONFIGURATION
+from loaderbench.results.columns import COLUMNS, CONFIGURATION, TrialRow
 from loaderbench.results.folder import ResultFolder, check_speeds, check_version
 from loaderbench.results.sheet import read_sheet, typed_rows
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Row = Mapping[str, Any]  # a trial's cells; one that is empty is absent
 
+LONG_RUNS_CSV = "long_runs.csv"
 _REQUIRED = ("trial_id", "status", "loader", "samples_per_s")
 _DTYPES: dict[type, Any] = {int: "Int64", float: "float64", bool: "boolean", str: "string"}
 
@@ -33,23 +33,33 @@ class Results:
     """The trials of one or more sources, and what their folders hold beside them."""
 
     sources: Sequence[Path]
-    rows: list[Row] = field(default_factory=list)
+    rows: list[TrialRow] = field(default_factory=list)
     machines: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
     origins: dict[tuple[Any, ...], tuple[ResultFolder, Mapping[str, Any]]] = field(default_factory=dict)
 
-    def trace(self, row: Row) -> dict[str, NDArray[Any]] | None:
+    def trace(self, row: TrialRow) -> dict[str, NDArray[Any]] | None:
         folder, _ = self.origins[_identity(row)]
         return folder.trace(Path(row.get("trial_id", "")).name)
 
-    def breakdown(self, row: Row) -> Mapping[str, Mapping[str, float]]:
+    def breakdown(self, row: TrialRow) -> Mapping[str, Mapping[str, float]]:
         _, record = self.origins[_identity(row)]
         return record.get("breakdown") or {}
 
 
 def load_results(path: str | os.PathLike[str]) -> "pd.DataFrame":
-    """A row per trial of a result folder or a trials.csv. What was not measured is missing, never zero."""
-    import pandas as pd  # open_loader comes here too, in environments whose numpy is too old for pandas
+    """Read stored trials into a DataFrame.
+
+    Args:
+        path: A result folder, or a trials.csv.
+
+    Returns:
+        A row for each trial, with the columns of trials.csv. What was not measured is missing, never zero.
+
+    Raises:
+        UsageError: The path holds no results, or they cannot be read.
+    """
+    import pandas as pd  # late: this module is also imported in environments whose numpy is too old for pandas
 
     rows = read_results([Path(path)]).rows
     columns = {}
@@ -59,7 +69,7 @@ def load_results(path: str | os.PathLike[str]) -> "pd.DataFrame":
     return pd.DataFrame(columns)
 
 
-def columns_of(rows: Sequence[Row]) -> list[str]:
+def columns_of(rows: Sequence[TrialRow]) -> list[str]:
     """The documented columns in their order, each key followed by its knobs, and then any others."""
     further = sorted({name for row in rows for name in row} - COLUMNS.keys())
     ordered = [name for key in COLUMNS for name in (key, *(knob for knob in further if knob.startswith(f"{key}.")))]
@@ -69,7 +79,9 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
 def read_results(sources: Sequence[Path]) -> Results:
     """A trial that several sources hold, such as a folder and its own trials.csv, counts once."""
     results = Results(sources)
-    for source in sorted(sources, key=lambda source: sheet_of(source) is not None):  # records are the truth
+    for source in sorted(
+        sources, key=lambda source: sheet_of(source) is not None
+    ):  # records first: they win over a CSV
         folder = ResultFolder(source if source.is_dir() else source.parent)
         try:
             sheet = sheet_of(source)
@@ -104,14 +116,14 @@ def _sheet_records(path: Path) -> list[dict[str, Any]]:
     present = {name for row in rows if row["status"] == "ok" for name in row}
     if present and (absent := [name for name in ("machine_id", "model", "storage", "ranks") if name not in present]):
         log.warning("%s has no %s: trials that differ in that cannot be told apart.", path, ", ".join(absent))
-    check_version(path, max((row.get("schema_version") or 0 for row in rows), default=0))  # spelt as 2.0
+    check_version(path, max((row.get("schema_version") or 0 for row in rows), default=0))  # also if written as 2.0
     return [{"row": row} for row in rows]
 
 
 def _add(results: Results, folder: ResultFolder, records: Sequence[Any]) -> None:
     machine_ids = set()
     for record in records:
-        row: Row = {"command": "run", **filled(record["row"])}
+        row: TrialRow = {"command": "run", **filled(record["row"])}
         if _identity(row) not in results.origins:
             results.origins[_identity(row)] = (folder, record)
             results.rows.append(row)
@@ -124,15 +136,16 @@ def _add(results: Results, folder: ResultFolder, records: Sequence[Any]) -> None
     results.commands = list(dict.fromkeys([*results.commands, *folder.commands()]))
 
 
-def _identity(row: Row) -> tuple[Any, ...]:
-    """Two runs give the same trial the same id, so the start tells them apart."""
+def _identity(row: TrialRow) -> tuple[Any, ...]:
+    """A trial has the same id in every run, so its start time is part of what identifies it."""
     start = row.get("started_at", "")
     with suppress(ValueError):
-        start = datetime.fromisoformat(start)  # however it is spelt
+        start = datetime.fromisoformat(start)  # a spreadsheet may have rewritten its format
     return start, *(row.get(name) for name in ("trial_id", "machine_id", "repeat", *CONFIGURATION))
 
 
 def filled(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """The row without its empty cells, and with lists and mappings as JSON."""
     filled = {}
     for name, value in row.items():
         if isinstance(value, list | dict):
@@ -149,22 +162,19 @@ def _kind_of(values: Sequence[object]) -> type:
     return float if kinds == {int, float} else str
 
 
-SHEET = "long_runs.csv"
-
-
 def folder_of_long_runs(folder: ResultFolder) -> ResultFolder:
     return ResultFolder(folder.path / "long_runs")
 
 
-def read_long_runs(sources: Sequence[Path]) -> list[Row]:
+def read_long_runs(sources: Sequence[Path]) -> list[TrialRow]:
     """From the records where there are any, and else from the CSV beside the trials."""
     found = []
     for folder in (source if source.is_dir() else source.parent for source in sources):
         records = folder_of_long_runs(ResultFolder(folder)).path
         if any(records.glob("trials/*.json")):
             found.append(records)
-        elif (folder / SHEET).is_file() and _is_readable(folder / SHEET):
-            found.append(folder / SHEET)
+        elif (folder / LONG_RUNS_CSV).is_file() and _is_readable(folder / LONG_RUNS_CSV):
+            found.append(folder / LONG_RUNS_CSV)
     return read_results(found).rows
 
 

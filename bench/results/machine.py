@@ -18,7 +18,7 @@ _PACKAGES = ("loaderbench", "torch", "torchvision", "numpy", "pillow", "boto3")
 
 @cache
 def describe_machine() -> dict[str, Any]:
-    """The id covers the hardware and not the host's name, so the like nodes of a cluster count as one machine."""
+    """The id covers the hardware and not the host's name, so identical nodes of a cluster count as one machine."""
     hardware = {
         "cpu": _cpu_name(),
         "usable_cores": usable_cores(),

@@ -1,4 +1,4 @@
-"""Configurations in words. A default goes unsaid, and so does a knob that has the same value throughout."""
+"""Configurations in words. Defaults are left out, and so are knobs that have the same value throughout."""
 
 import json
 from collections import defaultdict
@@ -9,7 +9,7 @@ from typing import Any
 
 from loaderbench.formatting import as_typed
 from loaderbench.formatting import counted as counted
-from loaderbench.results.grouping import LOADER, Configuration, Keys, frozen, only, without
+from loaderbench.results.grouping import LOADER, ConfigKeys, Configuration, frozen, only, without
 
 _DEFAULTS = {
     "command": "run",
@@ -38,12 +38,12 @@ _UNITS = {
     "model.step_ms": "ms step",
 }
 _SAMPLES = {"tokens": "documents", "audio_s": "recordings", "frames": "clips"}  # by the data's unit
-_TELLING = (*_UNITS, "dataset.path", "model.factory", "loader.factory", "transform.factory")  # always said
+_ALWAYS_NAMED = (*_UNITS, "dataset.path", "model.factory", "loader.factory", "transform.factory")
 _STORAGE = {"local": "local disk", "minio": "MinIO", "s3": "S3"}
 _TIMED_AS = {"steady": "steady window", "epochs": "whole epochs", "cutoff": "cutoff"}
 
 
-class Names:
+class ConfigNames:
     """Knows a set of configurations, so as to say just enough to tell them apart."""
 
     def __init__(self, configurations: Sequence[Configuration]) -> None:
@@ -53,15 +53,15 @@ class Names:
             for key, value in (dict.fromkeys(knobs) | dict(configuration.keys)).items():  # unset is a value too
                 self._values[key, _scope(key, configuration.keys)].add(value)
 
-    def describe(self, keys: Keys, hide: Iterable[str] = ()) -> str:
+    def describe(self, keys: ConfigKeys, hide: Iterable[str] = ()) -> str:
         """Any of a configuration's keys, such as its workload's, except those to `hide` and their knobs."""
         return ", ".join(self.phrases(keys, hide))
 
-    def phrases(self, keys: Keys, hide: Iterable[str] = ()) -> list[str]:
+    def phrases(self, keys: ConfigKeys, hide: Iterable[str] = ()) -> list[str]:
         shown = sorted(without(keys, hide), key=_place)
         return [phrase for key in shown for phrase in self._phrase(key, keys)]
 
-    def loader(self, keys: Keys) -> str:
+    def loader(self, keys: ConfigKeys) -> str:
         """The library's name, with the version and knobs that set it apart from others of that name."""
         name, *details = self.phrases(only(keys, LOADER))
         return f"{name} ({', '.join(details)})" if details else name
@@ -70,15 +70,15 @@ class Names:
         """The knobs that had one value throughout, under the option that owns them."""
         options = defaultdict(list)
         for (key, option), values in self._values.items():
-            if "." in key and key not in _TELLING and len(values) == 1 and None not in values:
+            if "." in key and key not in _ALWAYS_NAMED and len(values) == 1 and None not in values:
                 group, _, knob = key.partition(".")
                 options[f"{group}={option}"].append(f"{knob}={as_typed(*values)}")
         return {option: sorted(knobs) for option, knobs in sorted(options.items())}
 
-    def _varies(self, key: str, keys: Keys) -> bool:
+    def _varies(self, key: str, keys: ConfigKeys) -> bool:
         return len(self._values.get((key, _scope(key, keys)), ())) > 1
 
-    def _phrase(self, key: str, keys: Keys) -> Iterator[str]:
+    def _phrase(self, key: str, keys: ConfigKeys) -> Iterator[str]:
         value = keys[key]
         if (key in _DEFAULTS and value == _DEFAULTS[key]) or (key == "decoder" and value in _OWN_DECODERS):
             return
@@ -88,14 +88,14 @@ class Names:
             yield from [f"in {value}"] if brings_own_data(keys) else []
         elif key.partition(".")[0] in ("dataset", "transform", "storage") and brings_own_data(keys):
             yield from ["the loader's own data"] if key == "dataset" else []
-        elif key in _TELLING:
-            yield self._telling(key, keys)
+        elif key in _ALWAYS_NAMED:
+            yield self._always_named(key, keys)
         elif key in ("protocol", "gpus", "device") or "." in key or key.endswith(("_id", "_version", "_fingerprint")):
             yield from self._if_needed(key, keys)
         else:
             yield phrase_of(key, keys)
 
-    def _telling(self, key: str, keys: Keys) -> str:
+    def _always_named(self, key: str, keys: ConfigKeys) -> str:
         if key == "dataset.samples" and keys.get("unit") in _SAMPLES:
             return f"{as_typed(keys[key])} {_SAMPLES[keys['unit']]}"
         if key in _UNITS:
@@ -104,7 +104,7 @@ class Names:
         name = PurePath(str(keys[key])).name
         return name if name and all(PurePath(str(other)).name != name for other in others) else str(keys[key])
 
-    def _if_needed(self, key: str, keys: Keys) -> Iterator[str]:
+    def _if_needed(self, key: str, keys: ConfigKeys) -> Iterator[str]:
         value = keys[key]
         if key == "protocol":
             if value != keys.get("timed_as") and keys.get("command") != "verify":
@@ -123,7 +123,7 @@ class Names:
                 yield f"{key.removeprefix('loader.').removeprefix('dataset.')}={as_typed(value)}"
 
 
-def phrase_of(key: str, keys: Keys) -> str:
+def phrase_of(key: str, keys: ConfigKeys) -> str:
     value = keys[key]
     match key:
         case "loader":
@@ -153,7 +153,7 @@ def phrase_of(key: str, keys: Keys) -> str:
     return f"{key}={as_typed(value)}"
 
 
-def brings_own_data(keys: Keys) -> bool:
+def brings_own_data(keys: ConfigKeys) -> bool:
     is_custom = "custom" in (keys.get("loader"), keys.get("dataset"))
     return "dataset_fingerprint" not in keys and ("timed_as" in keys or is_custom)
 
@@ -172,8 +172,8 @@ def _ranks(ranks: int, gpus: int) -> str:
     return counted(gpus, "GPU") if gpus == ranks else f"{counted(ranks, 'rank')} on {counted(gpus, 'GPU')}"
 
 
-def _scope(key: str, keys: Keys) -> Hashable:
-    """Among which configurations a key's values are compared: a knob's, among those with the option that owns it."""
+def _scope(key: str, keys: ConfigKeys) -> Hashable:
+    """The group within which a key counts as varying. For a knob, that is the option that owns it."""
     if key == "dataset_fingerprint":
         return frozen(only(keys, ("dataset", "phase", "seed")))
     if key == "loader_version":

@@ -49,14 +49,14 @@ class Interval:
 
     @property
     def reach(self) -> float | None:
-        """Of a ratio: the most by which the two sides may differ, as a share."""
+        """For a ratio: the largest difference between its two sides that the interval allows, as a share."""
         return None if self.low is None or self.high is None else max(self.high, 1 / self.low) - 1
 
     def inverted(self) -> "Interval":
         return Interval(1 / self.value, self.high and 1 / self.high, self.low and 1 / self.low)
 
     def widened(self, half: float) -> "Interval":
-        """By an independent error, whose interval reaches `half` to either side on the log scale."""
+        """With an independent error added, whose interval is ±`half` on the log scale."""
         if self.high is None or not half:
             return self
         factor = math.exp(math.hypot(math.log(self.high / self.value), half))

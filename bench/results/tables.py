@@ -16,9 +16,10 @@ from loaderbench.results.columns import (
     WARNING_SEPARATOR,
     WENT_WRONG,
     CodedWarning,
+    TrialRow,
 )
 from loaderbench.results.grouping import BY_RANKS, Configuration, configurations, pairs
-from loaderbench.results.load import SHEET, Results, Row, columns_of, read_long_runs, read_results, sheet_of
+from loaderbench.results.load import LONG_RUNS_CSV, Results, columns_of, read_long_runs, read_results, sheet_of
 from loaderbench.results.naming import phrase_of
 from loaderbench.results.sheet import write_sheet
 
@@ -38,23 +39,23 @@ def warnings_of(found: Sequence[Configuration]) -> dict[Configuration, list[Code
     return warnings
 
 
-def in_place_of_code(message: str) -> str:
-    """For the first release's results, and for errors that are not ours: the text without its figures."""
+def without_figures(message: str) -> str:
+    """Groups messages that have no code: libraries' own errors, and warnings in a CSV without `warning_codes`."""
     return re.sub(r"\d+(?:[.,]\d+)*", "#", message)
 
 
-def _of_trial(trial: Row) -> list[CodedWarning]:
+def _of_trial(trial: TrialRow) -> list[CodedWarning]:
     texts, codes = (trial.get(column, "").split(WARNING_SEPARATOR) for column in ("warnings", "warning_codes"))
     if len(codes) != len(texts):
         codes = [""] * len(texts)
-    return [CodedWarning(code or in_place_of_code(text), text) for code, text in zip(codes, texts, strict=True) if text]
+    return [CodedWarning(code or without_figures(text), text) for code, text in zip(codes, texts, strict=True) if text]
 
 
 def _of_repeats(configuration: Configuration) -> list[CodedWarning]:
     warnings = list({own.code: own for trial in configuration.trials for own in _of_trial(trial)}.values())
     warnings += [own for own in _of_trial(configuration.long_run or {}) if own.code == "memory_growth"]
     speed = configuration.speed
-    is_raced = any(trial.get("raced") for trial in configuration.trials)  # then its rounds suit the noise
+    is_raced = any(trial.get("raced") for trial in configuration.trials)  # a race adds rounds where there is noise
     if speed and speed.spread and speed.spread > MOST_SPREAD and not is_raced:
         longer = {"steady": "protocol.seconds", "epochs": "dataset.samples", "cutoff": "protocol.batches"}
         remedy = longer.get(configuration.keys.get("timed_as", ""), "repeats")
@@ -83,14 +84,14 @@ def write_tables(sources: Sequence[Path], out: Path) -> None:
     save_tables(results, long_runs, configurations(results.rows, long_runs), out)
 
 
-def save_tables(results: Results, long_runs: Sequence[Row], found: Sequence[Configuration], out: Path) -> None:
+def save_tables(results: Results, long_runs: Sequence[TrialRow], found: Sequence[Configuration], out: Path) -> None:
     columns = columns_of(results.rows)
     if _may_replace_trials(results.sources, out):
         write_sheet(out / "trials.csv", columns, results.rows)
         if long_runs:
-            write_sheet(out / SHEET, columns_of(long_runs), long_runs)
+            write_sheet(out / LONG_RUNS_CSV, columns_of(long_runs), long_runs)
         else:
-            (out / SHEET).unlink(missing_ok=True)  # an earlier report's would confirm trials that it is not of
+            (out / LONG_RUNS_CSV).unlink(missing_ok=True)  # one left by another report would be applied to these trials
     keys = [name for name in columns if name.partition(".")[0] in CONFIGURATION]
     warnings = warnings_of(found)
     summaries = (_summary(configuration, warnings[configuration]) for configuration in found)
@@ -100,7 +101,7 @@ def save_tables(results: Results, long_runs: Sequence[Row], found: Sequence[Conf
 
 
 def _may_replace_trials(sources: Sequence[Path], out: Path) -> bool:
-    """False where out's trials.csv is the source itself. Refuses to overwrite or to mix with other results."""
+    """False if the trials.csv in `out` is the source itself. Refuses to overwrite or to mix with other results."""
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file: give --out a folder.")
     sheet = (out / "trials.csv").resolve()

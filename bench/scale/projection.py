@@ -13,22 +13,26 @@ from loaderbench.formatting import counted
 from loaderbench.loaders.adapter import Adapter
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.ranks.barrier import Barrier
-from loaderbench.results.columns import CodedWarning
+from loaderbench.results.columns import CodedWarning, TrialRow
 from loaderbench.results.grouping import LOADER, Configuration, configurations
-from loaderbench.results.load import Results, Row
-from loaderbench.results.naming import Names
-from loaderbench.scale.replay import Batch, Cluster, Feed, Replay, Trace, worker_times
-from loaderbench.scale.sgd import LinearModel, Training, train
+from loaderbench.results.load import Results
+from loaderbench.results.naming import ConfigNames
+from loaderbench.scale.replay import BatchTime, Cluster, Feed, Replay, Trace, worker_times
+from loaderbench.scale.sgd import LinearModel, SgdRun, train
 
 log = logging.getLogger(__name__)
 
-BATCHES_PER_RANK = 10
+BATCHES_PER_RANK = 10  # a trace with fewer for each projected rank misses the slowest batches
 REPLACED = ("ranks", "model", "barrier")  # keys of the trial that a projection sets anew
 _NAMING = (*LOADER, "workers", "batch_size")
+SAMPLES = (0, 1, 2, 4, 8, 16, 32, 64)  # the values of β that are tried
+_ALONE_STEPS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
-class Measured:
+class TracedLoader:
+    """A measured configuration, with the batch times that are replayed."""
+
     configuration: Configuration
     name: str  # the loader and its settings
     workload: str
@@ -44,7 +48,7 @@ class _Queue(NamedTuple):
     in_turns: bool  # each worker makes whole batches, in turn, and has its own share of the queue
 
 
-def measured_loaders(results: Results, prefetch: int | None, sample_kb: float | None) -> list[Measured]:
+def measured_loaders(results: Results, prefetch: int | None, sample_kb: float | None) -> list[TracedLoader]:
     runs = [each for each in configurations(results.rows) if each.speed]
     # A step would hide the loader's times, and other ranks would add theirs.
     fit = [each for each in runs if each.keys.get("model") == "none" and each.keys.get("ranks") == 1]
@@ -54,7 +58,7 @@ def measured_loaders(results: Results, prefetch: int | None, sample_kb: float | 
         )
     if others := len(runs) - len(fit):
         log.info("Left out %s with a model or several ranks.", counted(others, "configuration"))
-    names, found = Names(fit), []
+    names, found = ConfigNames(fit), []
     for each in fit:
         name = f"{names.loader(each.keys)}, {counted(each.keys['workers'], 'worker')}, batch {each.keys['batch_size']}"
         windows = [window for row in each.ok for window in _windows(results, row)]
@@ -74,13 +78,13 @@ def measured_loaders(results: Results, prefetch: int | None, sample_kb: float | 
             workers = 1
         sample_bytes = 1e3 * sample_kb if sample_kb else 1e6 * (each.per("needed_mb", "total_samples") or 0)
         workload = names.describe(each.keys, (*REPLACED, *_NAMING))
-        found.append(Measured(each, name, workload, Feed(trace, depth, sample_bytes, workers), tuple(cautions)))
+        found.append(TracedLoader(each, name, workload, Feed(trace, depth, sample_bytes, workers), tuple(cautions)))
     if not found:
         raise UsageError(f"{results.sources[0]} has no batch times to replay: give the whole folder that a run wrote.")
     return found
 
 
-def _windows(results: Results, row: Row) -> Iterator[list[Batch]]:
+def _windows(results: Results, row: TrialRow) -> Iterator[list[BatchTime]]:
     if (trace := results.trace(row)) is None:
         return
     seconds, samples = trace["done"] - trace["asked"], trace["samples"]
@@ -94,7 +98,7 @@ def _windows(results: Results, row: Row) -> Iterator[list[Batch]]:
             yield list(zip(seconds[steps].tolist(), samples[steps].tolist(), strict=True))
 
 
-def _by_worker(window: list[Batch], workers: int, depth: int) -> list[Batch]:
+def _by_worker(window: list[BatchTime], workers: int, depth: int) -> list[BatchTime]:
     """Without each worker's first batch, which was begun before the window."""
     waits, samples = zip(*window, strict=True)
     return list(zip(worker_times(waits, workers, depth), samples, strict=True))[workers:]
@@ -128,12 +132,10 @@ def _timing_cautions(configuration: Configuration, trace: Trace) -> Iterator[Cod
         )
 
 
-SAMPLES = (0, 1, 2, 4, 8, 16, 32, 64)  # the values of β that are tried
-_ALONE_STEPS = 20_000
-
-
 @dataclass(frozen=True, kw_only=True)
 class Question:
+    """What is to be projected: the options of `scale`."""
+
     cluster: Cluster  # the largest
     ranks: Sequence[int]
     barriers: Sequence[str]
@@ -159,21 +161,21 @@ class Projection:
     steps: int  # replayed, a rank
 
 
-Table = Mapping[tuple[Measured, str, int], Projection]  # by loader, barrier and ranks
+Table = Mapping[tuple[TracedLoader, str, int], Projection]  # by loader, barrier and ranks
 
 
 @dataclass(frozen=True)
 class CloseUp:
     """One loader on the largest cluster."""
 
-    measured: Measured
+    measured: TracedLoader
     by_sample: Mapping[str, Mapping[int, Projection]]  # by barrier and β
-    trainings: Mapping[str, Training]  # by barrier, each for the same time
+    sgd_runs: Mapping[str, SgdRun]  # by barrier, each for the same time
     seconds: float
 
 
 def speed_alone(feed: Feed, cluster: Cluster) -> float:
-    laps = -(-_ALONE_STEPS // len(feed.trace))  # whole ones, within the window
+    laps = -(-_ALONE_STEPS // len(feed.trace))  # whole laps of the trace, after the fifth that is warm-up
     return Replay(feed, cluster.alone(), Barrier.named("asp")).pace(laps * len(feed.trace) * 5 // 4).samples_per_s
 
 
@@ -183,7 +185,7 @@ def project(feed: Feed, cluster: Cluster, barrier: Barrier, steps: int, alone: f
     return Projection(speed, speed / (cluster.ranks * alone), spread, replay.progress.widest, steps)
 
 
-def project_all(loaders: Sequence[Measured], question: Question) -> Table:
+def project_all(loaders: Sequence[TracedLoader], question: Question) -> Table:
     table = {}
     with progress("Replaying", len(loaders) * len(question.barriers) * sum(question.ranks)) as advance:
         for measured in loaders:
@@ -196,13 +198,13 @@ def project_all(loaders: Sequence[Measured], question: Question) -> Table:
     return table
 
 
-def close_up(measured: Measured, question: Question) -> CloseUp:
+def close_up(measured: TracedLoader, question: Question) -> CloseUp:
     feed, cluster = measured.feed, question.cluster
     steps, alone = max(question.steps_for(feed, cluster.ranks) // 2, 5), speed_alone(feed, cluster)
     sampled = [name for name in question.barriers if name in ("pbsp", "pssp")][:1]  # a large β is slow to replay
     samples = sorted({min(sample, cluster.ranks - 1) for sample in SAMPLES})
     by_sample: dict[str, dict[int, Projection]] = {name: {} for name in sampled}
-    trainings = {}
+    sgd_runs = {}
     with progress("Varying β, and training", len(sampled) * len(samples) + len(question.barriers)) as advance:
         for name in sampled:
             for sample in samples:
@@ -213,6 +215,6 @@ def close_up(measured: Measured, question: Question) -> CloseUp:
         unhindered.run(steps * cluster.ranks)
         model, seconds = LinearModel(cluster.seed), unhindered.now
         for name in question.barriers:
-            trainings[name] = train(model, feed, cluster, question.barrier(name), seconds, question.learning_rate)
+            sgd_runs[name] = train(model, feed, cluster, question.barrier(name), seconds, question.learning_rate)
             advance(1)
-    return CloseUp(measured, by_sample, trainings, seconds)
+    return CloseUp(measured, by_sample, sgd_runs, seconds)

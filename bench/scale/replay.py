@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 from loaderbench.errors import UsageError
 from loaderbench.ranks.barrier import Barrier
 
-Batch = tuple[float, int]  # the seconds since the batch before, and its samples
+BatchTime = tuple[float, int]  # the seconds since the batch before, and its samples
 
 
 def worker_times(waits: Sequence[float], workers: int, depth: int) -> list[float]:
@@ -42,11 +42,11 @@ class Trace:
     """
     The batches stay in their measured order, so bursts and stalls come as they did.
 
-    A rank goes round them in laps. Each lap starts at a random burst, lest two ranks stay in phase for good.
+    A rank goes round them in laps. Each lap starts at a random burst, so that no two ranks stay in phase.
     """
 
-    def __init__(self, windows: Iterable[Sequence[Batch]]) -> None:
-        self._batches: list[Batch] = []
+    def __init__(self, windows: Iterable[Sequence[BatchTime]]) -> None:
+        self._batches: list[BatchTime] = []
         self._bursts: list[int] = []
         for window in windows:
             # A burst is a long wait and the short ones after it. Joins fall only between bursts.
@@ -63,7 +63,7 @@ class Trace:
     def samples_per_s(self) -> float:
         return sum(samples for _, samples in self._batches) / sum(seconds for seconds, _ in self._batches)
 
-    def stream(self, rng: Random) -> Iterator[Batch]:
+    def stream(self, rng: Random) -> Iterator[BatchTime]:
         batches, size = self._batches, len(self)
         gone = rng.randrange(size)  # of the first lap: ranks do not all start with a long wait
         while True:
@@ -75,6 +75,8 @@ class Trace:
 
 @dataclass(frozen=True)
 class Feed:
+    """A loader as the replay sees it."""
+
     trace: Trace
     depth: int = 0  # batches that may be ready or under way; with 0, a batch is loaded when it is asked for
     sample_bytes: float = 0.0
@@ -101,7 +103,7 @@ class Cluster:
         return self.step_ms / 1000 * (self.slowdown if rank >= self.ranks - self.slow_ranks else 1)
 
     def alone(self) -> "Cluster":
-        """One rank that nothing disturbs: the yardstick of efficiency."""
+        """One rank that nothing disturbs: the reference for efficiency."""
         return Cluster(ranks=1, step_ms=self.step_ms, seed=self.seed)
 
 
@@ -150,6 +152,8 @@ class Progress:
 
 
 class Gate(ABC):
+    """A barrier in the replay: it holds back the ranks that are too far ahead."""
+
     def __init__(self, barrier: Barrier, progress: Progress) -> None:
         self.barrier, self.progress = barrier, progress
 
@@ -163,7 +167,7 @@ class Gate(ABC):
 
 
 class AllPeers(Gate):
-    """To look at every peer is to look at the slowest, which keeps a step's cost apart from the number of ranks."""
+    """Checks only the slowest rank, which is the same as checking all, at a cost that does not grow with the ranks."""
 
     def __init__(self, barrier: Barrier, progress: Progress) -> None:
         super().__init__(barrier, progress)
@@ -195,7 +199,7 @@ class SampledPeers(Gate):
     def admits(self, rank: int) -> bool:
         threshold = self.barrier.threshold(self.progress.completed[rank])
         if self.progress.least >= threshold:
-            return True  # whatever it would draw
+            return True  # no sample of peers could hold it back
         peers = self.barrier.peers(rank, self._ranks, self._rng)
         return not peers or self._passes(rank, peers, threshold)
 
@@ -214,7 +218,7 @@ class SampledPeers(Gate):
         return seen[slowest] >= threshold
 
 
-def staleness_barrier_for(barrier: Barrier, progress: Progress, rng: Random) -> Gate:
+def _gate_for(barrier: Barrier, progress: Progress, rng: Random) -> Gate:
     return AllPeers(barrier, progress) if barrier.sample is None else SampledPeers(barrier, progress, rng)
 
 
@@ -224,7 +228,7 @@ class Learner(Protocol):
     def complete(self, rank: int, now: float) -> None: ...
 
 
-class Pace(NamedTuple):
+class Throughput(NamedTuple):
     samples_per_s: float
     step_spread: float  # the steps between the first rank and the last, on average
 
@@ -242,8 +246,8 @@ class _Load:
 class _Rank:
     number: int
     step_s: float
-    rng: Random  # its own, so that it meets the same batches under every barrier
-    batches: Iterator[Batch]
+    rng: Random  # one for each rank, so that a rank gets the same batches under every barrier
+    batches: Iterator[BatchTime]
     backlogs: Iterator[deque[_Load]]  # of the workers, in turn
     queue: deque[_Load] = field(default_factory=deque)  # asked for, and delivered in this order
     holding: int | None = None  # the samples of the batch in hand
@@ -256,7 +260,7 @@ class Replay:
         self.now, self.steps, self.samples = 0.0, 0, 0
         self.progress = Progress(cluster.ranks)
         self._spread_s = 0.0  # the spread, summed over time
-        self._gate = staleness_barrier_for(barrier, self.progress, Random(f"{cluster.seed} peers"))
+        self._gate = _gate_for(barrier, self.progress, Random(f"{cluster.seed} peers"))
         self._events: list[tuple[float, int, Callable[[Any], None], _Rank | _Load]] = []
         self._order = count()
         self._link_s = 8 * feed.sample_bytes / (1e6 * cluster.storage_mbps) if cluster.storage_mbps else 0.0
@@ -274,14 +278,16 @@ class Replay:
             self.now = time
             happen(subject)
 
-    def pace(self, steps: int) -> Pace:
+    def pace(self, steps: int) -> Throughput:
         """Over `steps` a rank, less the first fifth. No rank stops early, so all share the window."""
         self.run(self.cluster.ranks * (steps // 5))
         start, samples, spread_s = self.now, self.samples, self._spread_s
         self.run(self.cluster.ranks * steps)
         if self.now == start:
             raise UsageError(f"No time passed in {steps} steps, which all fell within one burst: raise --steps.")
-        return Pace((self.samples - samples) / (self.now - start), (self._spread_s - spread_s) / (self.now - start))
+        return Throughput(
+            (self.samples - samples) / (self.now - start), (self._spread_s - spread_s) / (self.now - start)
+        )
 
     def _new_rank(self, number: int, rng: Random) -> _Rank:
         batches = self.feed.trace.stream(Random(rng.random()))

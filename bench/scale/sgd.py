@@ -56,7 +56,7 @@ class Descent:
 
 
 @dataclass(frozen=True)
-class Training:
+class SgdRun:
     times: list[float]
     errors: list[float]
     staleness: float  # how many of the others' updates an update missed, on average
@@ -73,7 +73,7 @@ def train(
     *,
     points: int = 200,
     goal: float = 0.0,
-) -> Training:
+) -> SgdRun:
     """`rate` is in units of `model.unit_rate`. The error is taken at so many points, until it is down to `goal`."""
     descent = Descent(model, cluster.ranks, rate, cluster.seed)
     replay = Replay(feed, cluster, barrier, descent)
@@ -83,7 +83,7 @@ def train(
             times.append(seconds * len(times) / points)
             replay.run(seconds=times[-1])
             errors.append(error if (error := descent.error) < DIVERGED else DIVERGED)  # also if it is NaN
-    if not goal:  # the ranks go on though the weights are lost
+    if not goal:  # finish the replay even if SGD diverged, since the ranks' progress is plotted too
         replay.learner = None
         replay.run(seconds=seconds)
-    return Training(times, errors, descent.missed / max(descent.updates, 1), replay.progress.completed)
+    return SgdRun(times, errors, descent.missed / max(descent.updates, 1), replay.progress.completed)

@@ -12,11 +12,11 @@ from loaderbench.settings import Config
 from loaderbench.sweep.plan import Plan
 from loaderbench.sweep.support import reads_dataset
 
-Change = Mapping[str, Any]  # of flat keys
+KeyChanges = Mapping[str, Any]  # new values by flat key
 
 
 def keeping_pixels(config: Config, groups: Groups) -> dict[str, list[Any]]:
-    """Each key's values. Only planning tells which of them this library and data allow."""
+    """The optimisations that keep the pixels, with their values. Planning tells which of them can run."""
     values: dict[str, list[Any]] = {}
     if reads_dataset(config) and (modality := catalog.modality_of(config.dataset.name)):
         usable = modality.usable_decoders()
@@ -27,7 +27,7 @@ def keeping_pixels(config: Config, groups: Groups) -> dict[str, list[Any]]:
     return values | {"device_prefetch": [None, True], "allocator": [None, "retain"]}
 
 
-def changing_pixels(plan: Plan) -> list[Change]:
+def changing_pixels(plan: Plan) -> list[KeyChanges]:
     if plan.samples is None:
         return []
     manifest = Prepared.open(plan.samples.folder).manifest
@@ -35,7 +35,7 @@ def changing_pixels(plan: Plan) -> list[Change]:
 
 
 def changes_between(old: Config, new: Config) -> str:
-    """As they would be typed."""
+    """The keys that differ in `new`, as they would be typed."""
     before = old.keys()
     changed = ((key, value) for key, value in new.keys().items() if value != before.get(key))
     return " ".join(f"{key}={as_typed(value)}" for key, value in changed)

@@ -78,7 +78,7 @@ def _step_seconds(config: Config, sample_s: float) -> float:
     return sample_s * config.batch_size * config.ranks / usable_cores()
 
 
-_USUAL = 0.6  # a value that a larger share of the trials have goes unsaid
+_USUAL = 0.6  # a setting that more of the trials share is left out of their names
 
 Namer = Callable[[Trial], str]
 
@@ -99,7 +99,7 @@ class Display:
             disable=not console.is_terminal,
         )
         self.task = self.bar.add_task("", total=self.total)
-        self.began, self.rivals, self.waiting = 0.0, list[Trial](), 0
+        self.began, self.together, self.waiting = 0.0, list[Trial](), 0
 
     def __enter__(self) -> Self:
         self.bar.start()
@@ -109,15 +109,15 @@ class Display:
         if console.is_terminal:
             self.bar.stop()
 
-    def begin(self, rivals: Sequence[Trial]) -> None:
-        self.began, self.rivals, self.waiting = time.monotonic(), list(rivals), len(rivals)
-        self._draw(f"{len(rivals)} rivals" if rivals[1:] else self.name(rivals[0]))
+    def begin(self, together: Sequence[Trial]) -> None:
+        self.began, self.together, self.waiting = time.monotonic(), list(together), len(together)
+        self._draw(f"{len(together)} candidates" if together[1:] else self.name(together[0]))
 
     def end(self, trial: Trial, outcome: Outcome) -> None:
         self.done, self.waiting = self.done + 1, self.waiting - 1
         self.left[id(trial.plan)] -= isinstance(trial.plan, RunnablePlan)
-        if not self.waiting:  # they may have taken turns, so they share the time
-            plans = [id(rival.plan) for rival in self.rivals if isinstance(rival.plan, RunnablePlan)]
+        if not self.waiting:  # trials of a round may take turns, so each is charged an equal part of its time
+            plans = [id(each.plan) for each in self.together if isinstance(each.plan, RunnablePlan)]
             self.took |= {plan: (time.monotonic() - self.began) / len(plans) for plan in plans}
         if not console.is_terminal:
             row = {**outcome.metrics, "unit": trial.plan.unit}
@@ -155,7 +155,7 @@ def titled(trial: Trial, name: str) -> str:
 
 
 def _settings(plan: Plan) -> Iterator[tuple[object, str]]:
-    """Each key as it would be typed. A knob is told apart by the option that owns it."""
+    """Each key as it would be typed. Knobs of one name count apart if different options own them."""
     keys = plan.config.keys()
     for name, value in keys.items():
         if name != "loader":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from loaderbench.results.columns import CodedWarning
+from loaderbench.results.columns import CodedWarning, TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import configurations, frozen, group
 from loaderbench.results.load import filled, folder_of_long_runs
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_CONTENDERS, _NEAR = 4, 0.92
-_MIXED = "A rival's epoch has no room for a steady window, so whole epochs were timed, each with its start-up."
+_MIXED = "Another loader has too little data to time steadily, so all were timed over whole epochs, with start-up."
 
 
 def rounds_within(options: RunOptions, usual_s: float, agree: Callable[[bool], bool] = bool) -> Rounds:
@@ -49,7 +49,10 @@ def trials_in_rounds(
 
 
 class Race:
-    """Every decision follows from the rows, so the same command replays a finished race and goes on from there."""
+    """Runs configurations in rounds, and then the long runs of those in the lead.
+
+    Every decision follows from the stored rows, so the same command replays a finished race and goes on from there.
+    """
 
     def __init__(
         self,
@@ -57,10 +60,10 @@ class Race:
         sweep: Sweep,
         folder: ResultFolder,
         launcher: "Launcher | None" = None,
-        are_rivals: bool = False,
+        as_one_race: bool = False,
     ) -> None:
-        """Each workload is a race of its own, unless all `are_rivals`."""
-        self._are_rivals = are_rivals
+        """Each workload is a race of its own, unless they run `as_one_race`."""
+        self._as_one_race = as_one_race
         self._plans = {plan.config.id: plan for plan in plans}
         self._sweep, self._folder, self._launcher, self._name = sweep, folder, launcher, namer(plans)
         self.rows: list[Row] = []
@@ -85,16 +88,16 @@ class Race:
             self.long_runs += self._sweep.run(trials, folder_of_long_runs(self._folder), self._launcher, self._name)
 
     def standings(self) -> list[list[Standing]]:
-        """For each workload."""
+        """The order within each workload."""
         found = configurations(map(filled, self.rows), map(filled, self.long_runs))
-        workloads = group(found, lambda each: self._are_rivals or frozen(each.workload))
+        workloads = group(found, lambda each: self._as_one_race or frozen(each.workload))
         return list(filter(None, map(standings, workloads.values())))
 
     def _measure(self, trials: Sequence[Trial]) -> None:
         self.rows += self._sweep.run(trials, self._folder, self._launcher, self._name)
-        # Only a trial can find that a user's loader has no room for a window. Its rivals must then follow it.
+        # Only a trial can show that a user's loader has no room for a window. The others are then timed like it.
         steady = (row for row in self.rows if row["protocol"] == "steady" and row["status"] == "ok")
-        for rows in group(steady, lambda row: self._are_rivals or self._plans[row["config_id"]].workload).values():
+        for rows in group(steady, lambda row: self._as_one_race or self._plans[row["config_id"]].workload).values():
             windows = [row for row in rows if row["timed_as"] == "steady"]
             if 0 < len(windows) < len(rows):
                 self._time_whole_epochs(windows)
@@ -124,7 +127,7 @@ class Race:
         return sum(min(2 * speeds.epoch_s, self._sweep.options.confirm_s) for speeds in self._unconfirmed())
 
     def _unconfirmed(self) -> list[Speeds]:
-        """The first, the runner-up, whose ratio is quoted, and those so near that they may be first."""
+        """Those that still need a long run: the first, the runner-up, and any close enough to be first."""
         contenders: list[Standing] = []
         for order in self.standings():
             listed = entries(order)
@@ -134,5 +137,5 @@ class Race:
         waiting = (one.speeds for one in contenders if one.speeds.needs_long_run)
         return [speeds for speeds in waiting if speeds.trials[0]["config_id"] not in tried]
 
-    def _plans_of(self, rows: Iterable[Mapping[str, Any]]) -> list[Plan]:
+    def _plans_of(self, rows: Iterable[TrialRow]) -> list[Plan]:
         return [self._plans[id] for id in dict.fromkeys(row["config_id"] for row in rows)]

@@ -14,12 +14,11 @@ from loaderbench.report.confirmation import confirmation
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
-from loaderbench.results.columns import rate, unit_words
+from loaderbench.results.columns import TrialRow, rate, unit_words
 from loaderbench.results.folder import ResultFolder, replacing
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
 from loaderbench.settings import Config
 from loaderbench.sweep.optimisations import changes_between
-from loaderbench.sweep.records import Row
 from loaderbench.sweep.support import adapter_of
 from loaderbench.trial import environment
 from loaderbench.tune.tuning import Tuned
@@ -56,7 +55,7 @@ _BEST = "best.yaml"
 
 
 def write_verdict(
-    tuned: Tuned, counts: Callable[[Row], bool], folder: ResultFolder, further: Sequence[str] = ()
+    tuned: Tuned, counts: Callable[[TrialRow], bool], folder: ResultFolder, further: Sequence[str] = ()
 ) -> None:
     if tuned.winner:
         with replacing(folder.path / _BEST) as temporary:
@@ -123,7 +122,7 @@ def _confirmation(tuned: Tuned) -> list[str]:
     return confirmation({"the new setting": last.speeds, "the baseline": last.baseline, **unseated})
 
 
-def _drawing(rows: list[Row], counts: Callable[[Row], bool]) -> Callable[[Axes, Palette], list[Artist]]:
+def _drawing(rows: list[TrialRow], counts: Callable[[TrialRow], bool]) -> Callable[[Axes, Palette], list[Artist]]:
     numbered = list(enumerate(rows, start=1))
 
     def draw(axes: Axes, palette: Palette) -> list[Artist]:

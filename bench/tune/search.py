@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Vector = NDArray[np.float64]
 
 
 def population(dimensions: int) -> int:
@@ -19,7 +19,7 @@ def population(dimensions: int) -> int:
     return size + size % 2
 
 
-def utilities(size: int) -> Floats:
+def utilities(size: int) -> Vector:
     """Best first. They add up to zero."""
     weights = np.maximum(0, math.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
     return np.asarray(weights / weights.sum() - 1 / size)
@@ -29,18 +29,18 @@ def utilities(size: int) -> Floats:
 class Strategy:
     """The noise depends only on seed, generation and index, so the scores are all that a resumed search needs."""
 
-    mean: Floats
-    sigma: Floats
+    mean: Vector
+    sigma: Vector
     seed: int
     generation: int = 0
 
-    def noise(self) -> Floats:
+    def noise(self) -> Vector:
         """Rows 2k and 2k + 1 mirror each other."""
         pairs = range(population(len(self.mean)) // 2)
         draws = (np.random.default_rng([self.seed, self.generation, k]).standard_normal(len(self.mean)) for k in pairs)
         return np.array([sign * z for z in draws for sign in (1, -1)])
 
-    def candidates(self) -> Floats:
+    def candidates(self) -> Vector:
         return self.mean + self.sigma * self.noise()
 
     def after(self, scores: Sequence[float]) -> "Strategy":
@@ -88,7 +88,7 @@ class Surface:
         variance = _PER_AXIS * len(self._sizes) + _BETWEEN_AXES - ((kernel @ self._inverse) * kernel).sum(1)
         return tuple(everywhere[(kernel @ self._weights + np.sqrt(variance.clip(0))).argmax()].tolist())
 
-    def _kernel(self, points: NDArray[np.int64]) -> Floats:
+    def _kernel(self, points: NDArray[np.int64]) -> Vector:
         parts = []
         for axis, size in enumerate(self._sizes):
             distance = 3**0.5 * np.abs(np.arange(size)[:, None] - self._tried[:, axis]) / size / _LENGTH
@@ -104,7 +104,7 @@ _FINALISTS = 3
 _CUT_AT_DEFAULTS, _CUT = math.log(0.5), math.log(0.85)
 
 
-class Setting(NamedTuple):
+class GridPoint(NamedTuple):
     loader: str
     positions: tuple[int, ...]
 
@@ -116,17 +116,17 @@ class Space:
     optimisations: tuple[int, ...] = ()  # the axes whose default is no likelier to be best than any other value
 
     @property
-    def start(self) -> Floats:
+    def start(self) -> Vector:
         point = (np.array(self.default) + 0.5) / self.sizes
         point[list(self.optimisations)] = 0.5  # so the two of a mirrored pair lie on either side
         return np.asarray(point)
 
-    def nearest(self, point: Floats) -> tuple[int, ...]:
+    def nearest(self, point: Vector) -> tuple[int, ...]:
         """Each axis runs from 0 to 1, in equal shares for its values."""
         return tuple(np.clip(np.floor(point * self.sizes), 0, np.array(self.sizes) - 1).astype(int).tolist())
 
 
-Measure = Callable[[Sequence[Setting]], Sequence[float]]  # in that order; the log of each speed, or FAILED
+Measure = Callable[[Sequence[GridPoint]], Sequence[float]]  # in that order; the log of each speed, or FAILED
 
 
 class Search:
@@ -139,24 +139,26 @@ class Search:
     ) -> None:
         """`time_allows` says for how many more trials there is time."""
         self.spaces, self._measure, self._unspent, self._time_allows = spaces, measure, trials, time_allows
-        self.scores: dict[Setting, list[float]] = defaultdict(list)
+        self.scores: dict[GridPoint, list[float]] = defaultdict(list)
 
     @property
     def left(self) -> int:
         return int(max(0, min(self._unspent, self._time_allows())))
 
-    def run(self, seed: int) -> list[Setting]:
+    def run(self, seed: int) -> list[GridPoint]:
         """The settings that worked, best first."""
-        self._try([Setting(name, space.default) for name, space in self.spaces.items()])
+        self._try([GridPoint(name, space.default) for name, space in self.spaces.items()])
         if sum(math.prod(space.sizes) - 1 for space in self.spaces.values()) <= self.left:
             return self._enumerate()
         self._evolve(seed, reserve=math.ceil(self.left * _FINAL_SHARE))
         while (ranked := self._ranked_by_surface()) and self.left and self.spaces[ranked[0].loader].sizes:
-            self._try([Setting(ranked[0].loader, self._surface(ranked[0].loader).most_promising())])
+            self._try([GridPoint(ranked[0].loader, self._surface(ranked[0].loader).most_promising())])
         return ranked
 
-    def _enumerate(self) -> list[Setting]:
-        everything = (Setting(name, at) for name, own in self.spaces.items() for at in product(*map(range, own.sizes)))
+    def _enumerate(self) -> list[GridPoint]:
+        everything = (
+            GridPoint(name, at) for name, own in self.spaces.items() for at in product(*map(range, own.sizes))
+        )
         self._try([setting for setting in everything if setting not in self.scores])
         ranked = sorted(self._working(), key=self._score, reverse=True)
         finalists = ranked[:_FINALISTS]  # each may owe its place to luck
@@ -177,7 +179,7 @@ class Search:
             racing = racing[: max(1, generations // 2)]  # each deserves two generations
             for name in racing:
                 space, strategy = self.spaces[name], strategies[name]
-                strategy = strategy.after(self._try([Setting(name, space.nearest(x)) for x in strategy.candidates()]))
+                strategy = strategy.after(self._try([GridPoint(name, space.nearest(x)) for x in strategy.candidates()]))
                 strategies[name] = replace(strategy, mean=strategy.mean.clip(0, 1))
             racing = self._still_in(racing, _CUT)
 
@@ -186,27 +188,27 @@ class Search:
         close = (name for name in loaders if best[name] >= max(best.values()) + cut)
         return sorted(close, key=lambda name: -best[name])
 
-    def _try(self, settings: Sequence[Setting]) -> Sequence[float]:
+    def _try(self, settings: Sequence[GridPoint]) -> Sequence[float]:
         scores = self._measure(settings) if settings else []
         self._unspent -= len(scores)
         for setting, score in zip(settings, scores, strict=True):
             self.scores[setting].append(score)
         return scores
 
-    def _score(self, setting: Setting) -> float:
+    def _score(self, setting: GridPoint) -> float:
         return fmean(self.scores[setting])
 
-    def _working(self) -> list[Setting]:
+    def _working(self) -> list[GridPoint]:
         return [setting for setting in self.scores if self._score(setting) > FAILED]
 
     def _surface(self, loader: str) -> Surface:
         own = {setting.positions: scores for setting, scores in self.scores.items() if setting.loader == loader}
         return Surface(self.spaces[loader].sizes, own)
 
-    def _ranked_by_surface(self) -> list[Setting]:
+    def _ranked_by_surface(self) -> list[GridPoint]:
         surfaces = {name: self._surface(name) for name in {one.loader for one in self._working() if one.positions}}
 
-        def height(setting: Setting) -> float:
+        def height(setting: GridPoint) -> float:
             return surfaces[setting.loader].height(setting.positions) if setting.positions else self._score(setting)
 
         return sorted(self._working(), key=height, reverse=True)

@@ -12,19 +12,19 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from loaderbench.config.rules import for_verifying
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import MARGIN, Interval
 from loaderbench.settings import Config
 from loaderbench.storage.stores import Sources
-from loaderbench.sweep.optimisations import Change, changing_pixels
+from loaderbench.sweep.optimisations import KeyChanges, changing_pixels
 from loaderbench.sweep.plan import Plan, RunnablePlan, in_one_heat, in_rounds, plan_all, timed_alike, trial_of
 from loaderbench.sweep.progress import namer
 from loaderbench.sweep.race import Race
-from loaderbench.sweep.records import Row
 from loaderbench.sweep.support import adapter_of
 from loaderbench.sweep.sweep import Sweep
-from loaderbench.tune.search import FAILED, Search, Setting
+from loaderbench.tune.search import FAILED, GridPoint, Search
 from loaderbench.tune.space import Axes
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Tuned:
     is_users_baseline: bool
     winner: Config | None  # None if no setting worked, fitted in memory and passed `verify`
     challenges: list[Challenge]
-    searched: list[Row]
+    searched: list[TrialRow]
     left_out: int  # settings with no room for a steady window
     least_shuffle: float = 0.0  # the quality below which a setting could not win
     pixel_difference: float | None = None  # of the winner, as `verify` found it
@@ -103,16 +103,16 @@ class Tuning:
         )
         self._visits: Counter[str] = Counter()
         self._differences: dict[str, float] = {}
-        self._searched: list[Row] = []
+        self._searched: list[TrialRow] = []
         self._least_shuffle = budget.shuffle_quality
 
     def _lay_out(self, axes: Mapping[str, Axes]) -> None:
         """Plans the baseline and every setting, so that all are timed alike."""
         self.axes = axes = {name: own.that_apply(self._plan) for name, own in axes.items()}
-        settings = [Setting(name, at) for name, own in axes.items() for at in product(*map(range, own.space.sizes))]
+        settings = [GridPoint(name, at) for name, own in axes.items() for at in product(*map(range, own.space.sizes))]
         plans = self._plan_all([self.baseline, *(axes[name].at(at) for name, at in settings)])
         # A few settings with queues too deep for the data are left out, lest all be timed in short epochs.
-        starts = [Setting(name, own.space.default) for name, own in axes.items()]
+        starts = [GridPoint(name, own.space.default) for name, own in axes.items()]
         short = [isinstance(plan, RunnablePlan) and plan.lacks_room for plan in plans]
         if short[0] or any(short[1 + settings.index(start)] for start in starts) or fmean(short) > 0.5:
             plans = timed_alike(plans)
@@ -123,17 +123,17 @@ class Tuning:
     def _plan(self, config: Config) -> Plan:
         return self._plan_all([config])[0]
 
-    def _changed(self, plan: Plan, change: Change) -> Plan:
+    def _changed(self, plan: Plan, change: KeyChanges) -> Plan:
         return replace(
             self._plan(plan.config.with_keys(change)), method=plan.method, follows_rivals=plan.follows_rivals
         )
 
-    def _pixel_optimisations(self, plan: Plan) -> list[Change]:
+    def _pixel_optimisations(self, plan: Plan) -> list[KeyChanges]:
         untyped = (change for change in changing_pixels(plan) if change.keys().isdisjoint(self._typed))
         acting = (change for change in untyped if plan.config.with_keys(change) != plan.config)
         return [change for change in acting if isinstance(self._changed(plan, change), RunnablePlan)]
 
-    def _smaller_copy(self, config: Config) -> Change:
+    def _smaller_copy(self, config: Config) -> KeyChanges:
         """The search runs on it: trials are shorter there, and the best settings may be others."""
         optimisations = self._pixel_optimisations(self._plan(config))
         return next((change for change in optimisations if all(key.startswith("dataset.") for key in change)), {})
@@ -164,16 +164,16 @@ class Tuning:
         price = self._differences.get(winner.id) if winner else None
         return Tuned(self.baseline, self._is_users_baseline, winner, challenges, self._searched, left_out, least, price)
 
-    def counts(self, row: Row) -> bool:
+    def counts(self, row: TrialRow) -> bool:
         return self._fits(row) and self._shuffles_enough(row)
 
-    def _fits(self, row: Row) -> bool:
+    def _fits(self, row: TrialRow) -> bool:
         return bool(row["status"] == "ok" and row["peak_memory_mb"] <= self.budget.memory_mb)
 
-    def _shuffles_enough(self, row: Row) -> bool:
+    def _shuffles_enough(self, row: TrialRow) -> bool:
         return bool(row.get("shuffle_quality", 1) >= (self._least_shuffle or 0))
 
-    def _without_idle_prefetch(self, setting: Setting) -> Setting:
+    def _without_idle_prefetch(self, setting: GridPoint) -> GridPoint:
         """A library without workers may have no queue, and then the answer should not name its depth."""
         axes, plan = self.axes[setting.loader], self._plans[setting]
         if plan.samples is None or "loader.prefetch" not in axes.values:
@@ -184,18 +184,18 @@ class Tuning:
             adapter_of(one).queue_depth(one.workers, one.batch_size, one.loader.knobs)
             for one in (plan.config, axes.at(positions))
         }
-        return Setting(setting.loader, tuple(positions)) if len(depths) == 1 else setting
+        return GridPoint(setting.loader, tuple(positions)) if len(depths) == 1 else setting
 
     def _may_shuffle_worse(self) -> bool:
         """A library that is given its order gets a true permutation."""
         return not all(adapter_of(own.defaults).supports.ordered for own in self.axes.values())
 
-    def _keep_shuffle_of(self, baseline: Sequence[Row]) -> None:
+    def _keep_shuffle_of(self, baseline: Sequence[TrialRow]) -> None:
         known = [row["shuffle_quality"] for row in baseline if "shuffle_quality" in row]
         if known and self._least_shuffle is None:
             self._least_shuffle = _SHUFFLE_KEPT * min(known)
 
-    def _scores(self, settings: Sequence[Setting]) -> list[float]:
+    def _scores(self, settings: Sequence[GridPoint]) -> list[float]:
         """Each heat has the same anchor in it, and scores are taken against that, so the machine's drift cancels."""
         runnable = [setting for setting in settings if not self._plans[setting].lacks_room]
         spare = self.budget.trials - len(self._searched) - len(runnable)
@@ -254,7 +254,7 @@ class Tuning:
     def _challenge(self, plan: Plan, seed_shift: int) -> Challenge:
         """Its scores were chosen for being high. Another seed keeps the fresh ones apart from them in the report."""
         pair = [_reseeded(one, seed_shift) for one in (plan, self._baseline_plan)]
-        race = Race(pair, self._sweep, self._folder, self._launcher, are_rivals=True)
+        race = Race(pair, self._sweep, self._folder, self._launcher, as_one_race=True)
         race.run()
         found = {one.speeds.trials[0]["config_id"]: one.speeds for order in race.standings() for one in order}
 
@@ -275,7 +275,7 @@ class Tuning:
         is_shuffled = plan.samples is not None or self._shuffles_enough(row)  # a library is verified on fewer samples
         return row["status"] in ("ok", "unsupported") and is_shuffled  # a user's loader may have no ids to verify
 
-    def _verify(self, plan: Plan, whose: str) -> Row:
+    def _verify(self, plan: Plan, whose: str) -> TrialRow:
         trials = in_rounds("verify", self._sweep.plan(for_verifying([_on_fewer_samples(plan)])), 1)
         (row,) = self._sweep.run(trials, self._folder, self._launcher, lambda _: f"verifying {whose}")
         return row

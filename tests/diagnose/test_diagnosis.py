@@ -64,7 +64,7 @@ def test_the_command_measures_the_stages_and_keeps_its_parts_out_of_the_rows(com
     assert done.stdout.startswith("This job is bound by")
     assert sorted(row["model"] for row in rows_of(tmp_path / "out") if row["seed"] == "0") == ["emulated", "none"]
     assert 0 < found["accelerators"]["as_set"] <= found["accelerators"]["at_most"]
-    assert (tmp_path / "out" / "figures" / "diagnose-ladder.png").is_file()
+    assert (tmp_path / "out" / "figures" / "diagnose-ablation.png").is_file()
 
 
 def test_waiting_is_judged_against_the_step_alone_whatever_the_job_counts_as_busy():

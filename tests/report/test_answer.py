@@ -10,9 +10,9 @@ import pytest
 from commands import rows_of
 from loaderbench.cli.report import main
 from loaderbench.config.groups import Groups
-from loaderbench.report.entries import save_rankings
 from loaderbench.report.overview import Overview, variations
 from loaderbench.report.palette import Palette, palette_key
+from loaderbench.report.ranking import save_rankings
 from loaderbench.report.terminal import ranking_text
 from loaderbench.results.load import Results, read_results
 from reports import print_ranking
@@ -170,7 +170,7 @@ def test_a_search_s_single_trials_get_no_figures_that_could_name_another_winner(
     (folder / "figures").mkdir()
     (folder / "figures" / "wait_tail.png").touch()
     main([str(folder)])
-    assert {file.stem for file in (folder / "figures").iterdir()} == {"diagnose-ladder", "tune-search"}
+    assert {file.stem for file in (folder / "figures").iterdir()} == {"diagnose-ablation", "tune-search"}
 
 
 def test_beside_a_plain_run_a_diagnosis_does_not_hide_the_ranking(tmp_path):

@@ -11,14 +11,14 @@ from loaderbench.report.palette import Palette
 from loaderbench.report.ranking import rankings
 from loaderbench.results.grouping import configurations
 from loaderbench.results.load import read_results
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 from simulated import LOADERS, around, save, study, trials
 
 
 def charts_of(path, rows):
     results = read_results([save(path, rows, traces=True)])
     found = configurations(results.rows)
-    names = Names(found)
+    names = ConfigNames(found)
     return choose_charts(results, found, rankings(found, names), names)[0]
 
 

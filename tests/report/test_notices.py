@@ -23,7 +23,7 @@ def test_warnings_are_of_one_kind_by_their_codes_whatever_their_words():
     ]
 
 
-@pytest.mark.parametrize("codes", [{}, {"warning_codes": "drift"}], ids=["first release", "edited"])
+@pytest.mark.parametrize("codes", [{}, {"warning_codes": "drift"}], ids=["no codes", "edited"])
 def test_warnings_without_a_code_each_are_of_one_kind_by_their_words(codes):
     cells = [{"warnings": f"Slow by {figure} ms. | {word}."} | codes for figure, word in (("1.5", "A"), ("20", "B"))]
     assert [len(each.cases) for each in cautions(found("ok", *cells))] == [2, 1, 1]

@@ -2,14 +2,14 @@ import pytest
 
 from loaderbench.report.ranking import rankings
 from loaderbench.results.grouping import configurations
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 from reports import print_ranking
 from simulated import around, study, trials
 
 
 def ranked(rows):
     found = configurations(rows)
-    return rankings(found, Names(found))
+    return rankings(found, ConfigNames(found))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_tie_says_how_close(said, third, words):
         (0.5, {}, "at 1,000 samples/s. It beats c. The repeats differ too much to tell it from b; repeats=auto"),
     ],
 )
-def test_what_is_undecided_comes_with_what_would_decide_it(said, noise, cells, words):
+def test_what_is_inconclusive_comes_with_what_would_decide_it(said, noise, cells, words):
     text = said(
         rounds("a", 1000, cells=cells) + rounds("b", 970, noise, cells=cells) + rounds("c", 100, 0.01, cells=cells)
     )
@@ -77,10 +77,10 @@ def test_what_is_undecided_comes_with_what_would_decide_it(said, noise, cells, w
     assert "inconclusive" not in text
 
 
-def test_more_rounds_are_not_advised_where_the_doubt_is_the_long_run_s(said):
+def test_more_rounds_are_not_advised_where_the_long_run_is_what_is_uncertain(said):
     rows = rounds("a", 1000, 0.015, cells={"raced": True}) + rounds("b", 730, 0.014, cells={"raced": True})
     text = said(rows, long_run(714.0, loader="a", cells=STALLS) + long_run(730.0, loader="b"))
-    assert re.search(r"within \d+% of a; the doubt is that of a single long run, so raise protocol.seconds", text)
+    assert re.search(r"within \d+% of a; that rests on a single long run, so raise protocol.seconds", text)
 
 
 @pytest.mark.parametrize(

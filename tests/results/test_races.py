@@ -7,8 +7,8 @@ from loaderbench.results.speeds import Speeds
 from simulated_races import race, truth
 
 
-def rounds(speeds, heats=True):
-    return Speeds([{"samples_per_s": speed, "heat": heats and f"h{number}"} for number, speed in enumerate(speeds)])
+def rounds(speeds, paired=True):
+    return Speeds([{"samples_per_s": speed, "heat": paired and f"h{number}"} for number, speed in enumerate(speeds)])
 
 
 def test_the_machines_drift_cancels_within_a_round():
@@ -16,7 +16,7 @@ def test_the_machines_drift_cancels_within_a_round():
     slower = [0.8 * pace * error for pace, error in zip(paces, [1, 1.01, 0.99, 1.02, 0.98], strict=True)]
     paired = rounds(slower).over(rounds(paces))
     assert (paired.verdict, paired.value) == ("slower", pytest.approx(0.8, rel=0.001))
-    assert rounds(slower, heats=False).over(rounds(paces, heats=False)).verdict == "inconclusive"
+    assert rounds(slower, paired=False).over(rounds(paces, paired=False)).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("field", [{"a": [1], "b": [1]}, {"a": [1], "b": [1, 1, 1, 1]}])

@@ -18,21 +18,21 @@ def in_units(rows, each, unit="tokens", padding=0.5):
     return [row | units for row, units in zip(rows, counted, strict=True)]
 
 
-def rivals():
+def candidates():
     """The first delivers more documents, and the second more tokens."""
     text = {"dataset": "random_text"}
     return in_units(trials(*around(200), **text), 10) + in_units(trials(*around(100), loader="spdl", **text), 40)
 
 
 def test_the_ranking_goes_by_units():
-    overview = Overview.of(Results([], rivals()))
+    overview = Overview.of(Results([], candidates()))
     assert overview.rankings[0].answer.startswith("spdl (2 workers, batch 64) is fastest at 4,000 tokens/s: 2.00×")
     assert "2000 documents" in overview.rankings[0].title
     assert "Tokens a second" in ranking_text(overview)
 
 
 def test_each_column_of_the_tables_holds_what_its_name_says(tmp_path):
-    folder = save(tmp_path / "run", rivals())
+    folder = save(tmp_path / "run", candidates())
     page = publish([folder], folder).read_text()
     assert "Tokens/s" in page
     assert "Samples/s" not in page

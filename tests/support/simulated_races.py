@@ -14,12 +14,12 @@ def race(speeds, rng, noise, most_rounds):
     """
     rows = {(loader, at, speed): [] for loader, own in speeds.items() for at, speed in enumerate(own)}
     racing = list(rows)
-    for heat in range(1, most_rounds + 1):
+    for number in range(1, most_rounds + 1):
         pace = rng.lognormvariate(0, 0.3)
         for key in racing:
             speed = key[2] * pace * rng.lognormvariate(0, noise / math.sqrt(2))
-            rows[key].append({"status": "ok", "samples_per_s": speed, "heat": heat, "raced": True})
-        if heat >= FEWEST_ROUNDS:
+            rows[key].append({"status": "ok", "samples_per_s": speed, "heat": number, "raced": True})
+        if number >= FEWEST_ROUNDS:
             order = standings([Configuration(_keys(*key), list(own)) for key, own in rows.items()])
             racing = [tuple(one.configuration.keys.values())[:3] for one in unsettled(order)]
         if not racing:

@@ -4,7 +4,7 @@ import pytest
 
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
-from loaderbench.tune.search import FAILED, Search, Setting, Space
+from loaderbench.tune.search import FAILED, GridPoint, Search, Space
 from loaderbench.tune.space import read_axes
 
 LARGE = Space((9, 9, 9), (1, 1, 1))
@@ -34,7 +34,7 @@ def test_a_large_space_is_climbed_within_the_budget():
 def test_a_small_space_is_enumerated():
     ranked, tried = searched({"a": Space((3, 4), (0, 0)), "b": Space((), ())}, lambda one: sum(one.positions), 13)
     assert len(tried) == len(set(tried)) == 13
-    assert ranked[0] == Setting("a", (2, 3))
+    assert ranked[0] == GridPoint("a", (2, 3))
 
 
 def test_a_clear_loser_gets_one_trial():
@@ -52,7 +52,7 @@ def test_failures_rank_last():
 
 
 def test_it_stops_when_time_is_up():
-    assert searched({"a": LARGE}, hill, 48, time_allows=lambda: -0.5)[1] == [Setting("a", (1, 1, 1))]
+    assert searched({"a": LARGE}, hill, 48, time_allows=lambda: -0.5)[1] == [GridPoint("a", (1, 1, 1))]
 
 
 def test_one_value_holds_a_key_and_several_are_searched():

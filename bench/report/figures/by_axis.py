@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from loaderbench.formatting import amount, counted, percent_change
 from loaderbench.report.figures.canvas import Chart, Plot
-from loaderbench.report.figures.plots import MOST_VARIANTS, Mark, Series, bars, lines
+from loaderbench.report.figures.plots import MOST_VARIANTS, Mark, PlotSeries, bars, lines
 from loaderbench.report.palette import palette_key
 from loaderbench.results.columns import unit_words
 from loaderbench.results.grouping import (
@@ -16,8 +16,8 @@ from loaderbench.results.grouping import (
     BY_STORAGE,
     LOADER,
     Axis,
+    ConfigKeys,
     Configuration,
-    Keys,
     Pair,
     frozen,
     group,
@@ -25,7 +25,7 @@ from loaderbench.results.grouping import (
     order_of,
     without,
 )
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 from loaderbench.results.statistics import Interval, rank_correlation
 
 T = TypeVar("T")
@@ -35,7 +35,9 @@ _OF_DATA = ("timed_as", "dataset_fingerprint")  # a trial that ended early lacks
 
 @dataclass(frozen=True)
 class Panel:
-    fixed: Keys
+    """The configurations of one figure: only the loader and one axis vary among them."""
+
+    fixed: ConfigKeys
     series: dict[str, list[Configuration]]  # by the loader's label; those without a result included
     left_out: int  # series beyond MOST_SERIES
 
@@ -50,8 +52,8 @@ class Panel:
         return "" if configuration.keys.get("timed_as") == self.fixed.get("timed_as") else "timed another way"
 
 
-def panels(found: Sequence[Configuration], axis: Sequence[str], names: Names) -> list[Panel]:
-    """Those in which some loader was measured at two places of the axis, the most telling first."""
+def panels(found: Sequence[Configuration], axis: Sequence[str], names: ConfigNames) -> list[Panel]:
+    """The panels in which some loader was measured at two values of the axis, in the order of `by_variety`."""
     runs = [configuration for configuration in found if configuration.keys["command"] == "run"]
     made = []
     for asked in group(runs, lambda each: frozen(without(each.keys, (*axis, *LOADER, *_OF_DATA)))).values():
@@ -62,7 +64,7 @@ def panels(found: Sequence[Configuration], axis: Sequence[str], names: Names) ->
     return by_variety(made, lambda panel: panel.fixed, lambda panel: len(panel.members))
 
 
-def by_variety(items: Sequence[T], keys: Callable[[T], Keys], size: Callable[[T], int]) -> list[T]:
+def by_variety(items: Sequence[T], keys: Callable[[T], ConfigKeys], size: Callable[[T], int]) -> list[T]:
     """The largest first, but every dataset and model has its turn before one has a second."""
 
     def kind(item: T) -> Hashable:
@@ -73,7 +75,7 @@ def by_variety(items: Sequence[T], keys: Callable[[T], Keys], size: Callable[[T]
     return [item for _, item in sorted(turns, key=lambda pair: pair[0])]
 
 
-def _panel(alike: list[Configuration], asked: list[Configuration], axis: Sequence[str], names: Names) -> Panel:
+def _panel(alike: list[Configuration], asked: list[Configuration], axis: Sequence[str], names: ConfigNames) -> Panel:
     fixed = without(alike[0].keys, (*axis, *LOADER))
     data = fixed.get("dataset_fingerprint")
     members = [each for each in asked if not each.speed or without(each.keys, axis).get("dataset_fingerprint") == data]
@@ -89,26 +91,26 @@ INTERVALS = "Geometric means; lines are 95% intervals where there are repeats, a
 BY_SHARDING = Axis(("sharding",), lambda keys: False)
 
 
-def speed_label(keys: Keys) -> str:
+def speed_label(keys: ConfigKeys) -> str:
     return f"Speed ({unit_words(keys)}/s)"
 
 
-def speed_by_batch_size(panel: Panel, names: Names) -> Chart:
+def speed_by_batch_size(panel: Panel, names: ConfigNames) -> Chart:
     return _speed_along(panel, names, "batch_size", "Speed by batch size", "Batch size per rank")
 
 
-def speed_by_workers(panel: Panel, names: Names) -> Chart:
+def speed_by_workers(panel: Panel, names: ConfigNames) -> Chart:
     return _speed_along(panel, names, "workers", "Speed by workers", "Workers per rank")
 
 
-def speed_up(panel: Panel, names: Names) -> Chart:
+def speed_up(panel: Panel, names: ConfigNames) -> Chart:
     series, unit, least = _gains(panel)
     ideal = {ranks: ranks / least for one in series for ranks in one.marks}
     plot = _over_ranks(series, unit, f"Speed-up over {counted(least, unit)} (×)", ideal, "{:.2f}×")
     return _chart(f"Gain from more {unit}s", panel, names, plot, _gaps(series))
 
 
-def efficiency(panel: Panel, names: Names) -> Chart:
+def efficiency(panel: Panel, names: ConfigNames) -> Chart:
     gains, unit, least = _gains(panel)
     series = [
         replace(one, marks={n: Mark(m.value and m.value.scaled(100 * least / n), m.text) for n, m in one.marks.items()})
@@ -119,7 +121,7 @@ def efficiency(panel: Panel, names: Names) -> Chart:
     return _chart(f"Efficiency by number of {unit}s", panel, names, plot, _gaps(series))
 
 
-def with_and_without_model(panel: Panel, names: Names) -> Chart:
+def with_and_without_model(panel: Panel, names: ConfigNames) -> Chart:
     series, variants, note = _against_base(panel, names, BY_MODEL)
     for variant in variants[1:] if variants[0] == "no model" else []:
         marks = [[one.marks.get(name, Mark(None)).value for name in (variants[0], variant)] for one in series]
@@ -130,7 +132,7 @@ def with_and_without_model(panel: Panel, names: Names) -> Chart:
     return _chart("With and without the model", panel, names, bars(series, variants, speed_label(panel.fixed)), note)
 
 
-def filtered_and_unfiltered(panel: Panel, names: Names) -> Chart:
+def filtered_and_unfiltered(panel: Panel, names: ConfigNames) -> Chart:
     def how(configuration: Configuration) -> str:
         return next((f", by {trial['filtered_by']}" for trial in configuration.ok if "filtered_by" in trial), "")
 
@@ -141,7 +143,7 @@ def filtered_and_unfiltered(panel: Panel, names: Names) -> Chart:
     return _chart("Filtered against unfiltered", panel, names, bars(series, variants, speed_label(panel.fixed)), note)
 
 
-def padded_bucketed_and_packed(panel: Panel, names: Names) -> Chart | None:
+def padded_bucketed_and_packed(panel: Panel, names: ConfigNames) -> Chart | None:
     def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
         speed = configuration.speed.interval if configuration.speed else None
         return Mark(
@@ -155,7 +157,9 @@ def padded_bucketed_and_packed(panel: Panel, names: Names) -> Chart | None:
     plot = bars(_series(panel, _padding, mark), variants, speed_label(panel.fixed))
     note = " Padding does not count towards a speed."
     note += " Bucketed batches leave a worker many at a time, which also saves overhead." * ("bucketed" in present)
-    of_a_dataset = replace(panel, fixed={**panel.fixed, "dataset_fingerprint": ""})  # and not of a loader's own data
+    of_a_dataset = replace(
+        panel, fixed={**panel.fixed, "dataset_fingerprint": ""}
+    )  # or it would be described as a loader's own data
     return _chart("Padding, bucketing and packing", of_a_dataset, names, plot, note)
 
 
@@ -165,17 +169,17 @@ def _padding(configuration: Configuration) -> str:
     return "bucketed" if configuration.keys.get("bucketing") else "packed"
 
 
-def time_by_storage(panel: Panel, names: Names) -> Chart:
+def time_by_storage(panel: Panel, names: ConfigNames) -> Chart:
     return _time_or_speed(panel, names, BY_STORAGE, "Total time by storage location", "Speed by storage location")
 
 
-def validation_time(panel: Panel, names: Names) -> Chart | None:
+def validation_time(panel: Panel, names: ConfigNames) -> Chart | None:
     if panel.fixed.get("phase") != "eval":
         return None
     return _time_or_speed(panel, names, BY_SHARDING, "Validation time by sharding", "Validation speed by sharding")
 
 
-def validation_padding(panel: Panel, names: Names) -> Chart | None:
+def validation_padding(panel: Panel, names: ConfigNames) -> Chart | None:
     def mark(_: Sequence[Configuration], configuration: Configuration) -> Mark:
         share = configuration.mean("padded_pixel_share")
         return Mark(None, "not measured") if share is None else Mark(Interval(100 * share), f"{share:.1%}")
@@ -189,7 +193,7 @@ def validation_padding(panel: Panel, names: Names) -> Chart | None:
     )
 
 
-def _speed_along(panel: Panel, names: Names, key: str, title: str, x_label: str) -> Chart:
+def _speed_along(panel: Panel, names: ConfigNames, key: str, title: str, x_label: str) -> Chart:
     def mark(_: Sequence[Configuration], configuration: Configuration) -> Mark:
         return Mark(configuration.speed.interval if configuration.speed else None)
 
@@ -197,7 +201,7 @@ def _speed_along(panel: Panel, names: Names, key: str, title: str, x_label: str)
     return _chart(title, panel, names, lines(series, x_label, speed_label(panel.fixed)), _gaps(series))
 
 
-def _gains(panel: Panel) -> tuple[list[Series], str, int]:
+def _gains(panel: Panel) -> tuple[list[PlotSeries], str, int]:
     least = min(configuration.keys["ranks"] for configuration in panel.members if not panel.gap(configuration))
 
     def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
@@ -211,8 +215,8 @@ def _gains(panel: Panel) -> tuple[list[Series], str, int]:
     return _series(panel, lambda each: each.keys["ranks"], mark), unit, least
 
 
-def _over_ranks(series: Sequence[Series], unit: str, label: str, ideal: dict[float, float], pattern: str) -> Plot:
-    """Lines that start at one point and have one more each would lie on top of each other, so then it is bars."""
+def _over_ranks(series: Sequence[PlotSeries], unit: str, label: str, ideal: dict[float, float], pattern: str) -> Plot:
+    """With only two rank counts, lines would overlap, so bars are drawn."""
     if len(ideal) > 2:
         return lines(series, f"{unit}s", label, ideal)
     ranks = max(ideal)
@@ -225,7 +229,7 @@ def _over_ranks(series: Sequence[Series], unit: str, label: str, ideal: dict[flo
     return bars(ends, [variant], label)
 
 
-def _time_or_speed(panel: Panel, names: Names, axis: Axis, of_time: str, of_speed: str) -> Chart:
+def _time_or_speed(panel: Panel, names: ConfigNames, axis: Axis, of_time: str, of_speed: str) -> Chart:
     """A steady window lasts as long as it is told to, so its total time says nothing."""
     if panel.fixed.get("protocol") == "steady":
         series, variants, note = _against_base(panel, names, axis)
@@ -235,9 +239,13 @@ def _time_or_speed(panel: Panel, names: Names, axis: Axis, of_time: str, of_spee
 
 
 def _against_base(
-    panel: Panel, names: Names, axis: Axis, column: str = "", remark: Callable[[Configuration], str] = lambda _: ""
-) -> tuple[list[Series], list[str], str]:
-    """Without a `column`, the speed."""
+    panel: Panel,
+    names: ConfigNames,
+    axis: Axis,
+    column: str = "",
+    remark: Callable[[Configuration], str] = lambda _: "",
+) -> tuple[list[PlotSeries], list[str], str]:
+    """Bars of `column`, by default the speed, each labelled with its change from the axis's base."""
 
     def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
         if not (sample := configuration.sample(column or configuration.speed_column)):
@@ -255,8 +263,8 @@ def _against_base(
 
 
 def _variants(
-    panel: Panel, names: Names, axis: Axis, mark: Callable[[Sequence[Configuration], Configuration], Mark]
-) -> tuple[list[Series], list[str], str]:
+    panel: Panel, names: ConfigNames, axis: Axis, mark: Callable[[Sequence[Configuration], Configuration], Mark]
+) -> tuple[list[PlotSeries], list[str], str]:
     def name(configuration: Configuration) -> str:
         plain = {"filter": "unfiltered", "sharding": "sharding=auto"}.get(axis.keys[0], "")
         return names.describe(only(configuration.keys, axis.keys)) or plain
@@ -271,27 +279,27 @@ def _series(
     panel: Panel,
     place: Callable[[Configuration], object],
     mark: Callable[[Sequence[Configuration], Configuration], Mark],
-) -> list[Series]:
+) -> list[PlotSeries]:
     """`mark` is given a series' measured configurations, and one of them."""
     series = []
     for label, line in panel.series.items():
         measured = [each for each in line if not panel.gap(each)]
         marks = {place(each): Mark(None, panel.gap(each)) for each in line}
         marks |= {place(each): mark(measured, each) for each in measured}
-        series.append(Series(palette_key(line[0]), label, marks))
+        series.append(PlotSeries(palette_key(line[0]), label, marks))
     return series
 
 
-def _gaps(series: Sequence[Series]) -> str:
+def _gaps(series: Sequence[PlotSeries]) -> str:
     gaps = [f"{one.label} at {x} ({mark.text})" for one in series for x, mark in one.marks.items() if not mark.value]
     more = f" and {len(gaps) - 6} more" if len(gaps) > 6 else ""
     return f" No result: {', '.join(gaps[:6])}{more}." if gaps else ""
 
 
-def _chart(title: str, panel: Panel, names: Names, plot: Plot, note: str) -> Chart:
+def _chart(title: str, panel: Panel, names: ConfigNames, plot: Plot, note: str) -> Chart:
     more = f" {panel.left_out} more series are in summary.csv." if panel.left_out else ""
     return Chart(title, _fixed(panel, names), INTERVALS + note + more, plot)
 
 
-def _fixed(panel: Panel, names: Names) -> str:
+def _fixed(panel: Panel, names: ConfigNames) -> str:
     return f"Held fixed: {names.describe(panel.fixed)}"

@@ -10,16 +10,16 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from loaderbench.formatting import amount, factor, percent_change
-from loaderbench.report.entries import basis, held_fixed, own_settings, verdict_word
 from loaderbench.report.figures.by_axis import INTERVALS, MOST_SERIES, speed_label
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
-from loaderbench.report.figures.plots import Mark, Series, bars, beside, points, row_height, rows, stacks
+from loaderbench.report.figures.plots import Mark, PlotSeries, bars, beside, points, row_height, rows, stacks
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.ranking import Ranking
-from loaderbench.report.safety import safeties
+from loaderbench.report.safety import safety_rows
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.grouping import BY_PROTOCOL, Configuration, Pair, group
-from loaderbench.results.load import Results, Row
-from loaderbench.results.naming import Names
+from loaderbench.results.load import Results
+from loaderbench.results.naming import ConfigNames
 from loaderbench.results.statistics import Interval, LogStats, rank_correlation
 
 _PARTS = {"start-up": "init_s", "first batch": "first_batch_s", "waiting": "total_wait_s", "step": "total_step_s"}
@@ -32,8 +32,8 @@ def ranked_speeds(ranking: Ranking) -> Chart:
     def marks(configuration: Configuration) -> dict[str, Mark]:
         entry = entries[configuration]
         ratio = "" if entry is ranking.entries[0] else f"{factor(entry.to_fastest.value)}×, "
-        speed = f"{amount(entry.speed.interval.value)}/s {basis(entry)}".strip()
-        text = f"{speed} ({ratio}{verdict_word(ranking, entry)})"
+        speed = f"{amount(entry.speed.interval.value)}/s {entry.basis}".strip()
+        text = f"{speed} ({ratio}{ranking.verdict(entry)})"
         return {"": Mark(entry.speed.interval, text)}
 
     series = _series(ranking, marks)
@@ -116,21 +116,21 @@ def waits_over_time(ranking: Ranking, results: Results) -> Chart | None:
 
 
 def speed_against_cpu(ranking: Ranking) -> Chart | None:
-    def cores(trial: Row) -> float:
+    def cores(trial: TrialRow) -> float:
         return float(trial.get("cpu_s", 0) / trial["total_s"]) if trial.get("total_s") else 0
 
     return _speed_against(ranking, cores, "Speed against CPU", "Cores kept busy, on average")
 
 
 def speed_against_memory(ranking: Ranking) -> Chart | None:
-    def memory(trial: Row) -> float:
+    def memory(trial: TrialRow) -> float:
         return float(trial.get("peak_memory_mb", 0))
 
     return _speed_against(ranking, memory, "Speed against memory", "Peak memory of all processes (MB)")
 
 
-def speed_against_shuffle(ranking: Ranking, found: Sequence[Configuration], names: Names) -> Chart | None:
-    lines = {line.timed: line for line in safeties(ranking, found, names)}
+def speed_against_shuffle(ranking: Ranking, found: Sequence[Configuration], names: ConfigNames) -> Chart | None:
+    lines = {line.timed: line for line in safety_rows(ranking, found, names)}
 
     def marks(configuration: Configuration) -> dict[Interval, Mark]:
         quality = lines[configuration].shuffle_quality
@@ -153,12 +153,12 @@ def speed_against_shuffle(ranking: Ranking, found: Sequence[Configuration], name
     return _chart("Speed against shuffle quality", ranking, series, INTERVALS, Plot(plot.height, draw))
 
 
-def cutoff_against_epochs(pairs: Sequence[Pair], names: Names) -> Chart:
+def cutoff_against_epochs(pairs: Sequence[Pair], names: ConfigNames) -> Chart:
     """`pairs` are of one workload."""
     series, whole, cut = [], [], []
     for label, own in sorted(group(pairs, lambda pair: names.loader(pair.base.keys)).items())[:MOST_SERIES]:
         speeds = [(p.base.speed.interval, p.other.speed.interval) for p in own if p.base.speed and p.other.speed]
-        series.append(Series(palette_key(own[0].base), label, {x: Mark(y) for x, y in speeds}))
+        series.append(PlotSeries(palette_key(own[0].base), label, {x: Mark(y) for x, y in speeds}))
         whole += [x.value for x, _ in speeds]
         cut += [y.value for _, y in speeds]
     errors = [y / x for x, y in zip(whole, cut, strict=True)]
@@ -179,7 +179,7 @@ def cutoff_against_epochs(pairs: Sequence[Pair], names: Names) -> Chart:
     return Chart(f"How well the {cutoff} predicts whole epochs", f"Held fixed: {fixed}", note, plot)
 
 
-def _speed_against(ranking: Ranking, cost: Callable[[Row], float], title: str, x_label: str) -> Chart | None:
+def _speed_against(ranking: Ranking, cost: Callable[[TrialRow], float], title: str, x_label: str) -> Chart | None:
     def marks(configuration: Configuration) -> dict[Interval, Mark]:
         costs = [value for value in map(cost, configuration.ok) if value > 0]
         return (
@@ -191,17 +191,19 @@ def _speed_against(ranking: Ranking, cost: Callable[[Row], float], title: str, x
     return _chart(title, ranking, series, INTERVALS, points(series, x_label, speed)) if len(series) > 1 else None
 
 
-def _series(ranking: Ranking, marks: Callable[[Configuration], dict[str, Mark] | dict[Interval, Mark]]) -> list[Series]:
+def _series(
+    ranking: Ranking, marks: Callable[[Configuration], dict[str, Mark] | dict[Interval, Mark]]
+) -> list[PlotSeries]:
     series = []
     for entry in ranking.entries[:MOST_SERIES]:
-        label = f"{entry.name} ({own})" if (own := own_settings(ranking, entry)) else entry.name
-        series.append(Series(palette_key(entry.configuration), label, marks(entry.configuration)))
+        label = f"{entry.name} ({own})" if (own := ranking.own_settings(entry)) else entry.name
+        series.append(PlotSeries(palette_key(entry.configuration), label, marks(entry.configuration)))
     return [one for one in series if one.marks]
 
 
-def _chart(title: str, ranking: Ranking, series: Sequence[Series], note: str, plot: Plot) -> Chart:
+def _chart(title: str, ranking: Ranking, series: Sequence[PlotSeries], note: str, plot: Plot) -> Chart:
     if any(entry.tried > 1 for entry in ranking.entries):
         note += " Each loader is at the fastest of its settings."
     if len(series) < len(ranking.entries):
         note += f" Shown: {len(series)} of {len(ranking.entries)}; summary.csv has all."
-    return Chart(title, f"Held fixed: {held_fixed(ranking)}", note, plot)
+    return Chart(title, f"Held fixed: {ranking.held_fixed}", note, plot)

@@ -1,4 +1,4 @@
-"""What all figures share: a library's colour, and a frame whose margins are measured so that no text is cut off."""
+"""What all figures share: their style, and a frame whose margins are measured so that no text is cut off."""
 
 import re
 import textwrap

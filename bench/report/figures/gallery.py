@@ -31,24 +31,24 @@ from loaderbench.results.grouping import (
     pairs,
 )
 from loaderbench.results.load import Results
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 
 log = logging.getLogger(__name__)
 
 _MOST_FIGURES = 24  # more would be slow to draw and to read
-_MANY_TRIALS = 5000  # past these the tables take long enough, and there is room for one figure of each kind
+_MANY_TRIALS = 5000  # with more, the tables are slow to write, so fewer figures are drawn
 _MOST_PANELS = 9  # of one kind
 
 
 @dataclass(frozen=True)
-class Picture:
+class SavedFigure:
     name: str  # of its files
     chart: Chart
     svg: bytes
 
 
-def draw_figures(charts: dict[str, list[Chart]], palette: Palette, folder: Path) -> list[Picture]:
-    """Also removes those of an earlier report that these results do not allow."""
+def draw_figures(charts: dict[str, list[Chart]], palette: Palette, folder: Path) -> list[SavedFigure]:
+    """Saves each chart as PNG and SVG, and removes files of the same kinds that another report left."""
     pictures = []
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", message="Glyph .* missing")
@@ -65,7 +65,7 @@ def draw_figures(charts: dict[str, list[Chart]], palette: Palette, folder: Path)
 
 
 def choose_charts(
-    results: Results, found: Sequence[Configuration], ranked: Sequence[Ranking], names: Names
+    results: Results, found: Sequence[Configuration], ranked: Sequence[Ranking], names: ConfigNames
 ) -> tuple[dict[str, list[Chart]], bool]:
     """The charts by kind, and whether the results allow more along the sweep's axes than those."""
 
@@ -73,7 +73,7 @@ def choose_charts(
     def cut(axis: tuple[str, ...]) -> list[Panel]:
         return panels(found, axis, names)
 
-    def along(axis: tuple[str, ...], make: Callable[[Panel, Names], Chart | None]) -> list[Chart]:
+    def along(axis: tuple[str, ...], make: Callable[[Panel, ConfigNames], Chart | None]) -> list[Chart]:
         return _first(_MOST_PANELS + 1, (make(panel, names) for panel in cut(axis)))
 
     def across(make: Callable[[Ranking], Chart | None], most: int = 1) -> list[Chart]:
@@ -105,7 +105,7 @@ def choose_charts(
     return chosen, len(turns) < sum(map(len, charts.values()))
 
 
-def _cutoffs(found: Sequence[Configuration], names: Names) -> Iterator[Chart]:
+def _cutoffs(found: Sequence[Configuration], names: ConfigNames) -> Iterator[Chart]:
     cut = (pair for pair in pairs(found, BY_PROTOCOL) if pair.other.keys.get("timed_as") == "cutoff")
     alike = group(cut, lambda pair: (frozen(pair.base.workload), frozen(pair.other.workload)))
     for of_workload in by_variety(list(alike.values()), lambda some: some[0].base.keys, len):
@@ -116,11 +116,11 @@ def _first(count: int, charts: Iterable[Chart | None]) -> list[Chart]:
     return list(islice(filter(None, charts), count))
 
 
-def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> Picture:
+def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> SavedFigure:
     figure, svg = render(chart, palette), io.BytesIO()
     with replacing(folder / f"{name}.png") as temporary:
         figure.savefig(temporary, format="png", pil_kwargs={"compress_level": 3})
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     with replacing(folder / f"{name}.svg") as temporary:
         temporary.write_bytes(svg.getvalue())
-    return Picture(name, chart, svg.getvalue())
+    return SavedFigure(name, chart, svg.getvalue())

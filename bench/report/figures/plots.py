@@ -19,7 +19,7 @@ from loaderbench.results.statistics import Interval
 
 _FILLS = ((1.0, ""), (0.4, ""), (0.12, "////"), (0.12, "||||"), (0.12, "xxx"), (0.0, ""))  # strength, hatch
 MOST_VARIANTS = len(_FILLS)
-_REACH = 1.5  # an axis ends at this multiple of the largest value, lest one wide interval flatten the rest
+_REACH = 1.5  # an axis ends at this multiple of the largest value, so one wide interval cannot flatten the rest
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Series:
+class PlotSeries:
     loader: str  # its key in the palette
     label: str
     marks: Mapping[Any, Mark]  # by x: a number for lines, a variant's name for bars, an Interval for points
 
 
-def lines(series: Sequence[Series], x_label: str, y_label: str, ideal: Mapping[float, float] | None = None) -> Plot:
+def lines(series: Sequence[PlotSeries], x_label: str, y_label: str, ideal: Mapping[float, float] | None = None) -> Plot:
     """The x values are settings, so they are spaced evenly."""
     xs = sorted({x for one in series for x in one.marks})
 
@@ -66,7 +66,7 @@ def lines(series: Sequence[Series], x_label: str, y_label: str, ideal: Mapping[f
     return Plot(2.8, draw)
 
 
-def points(series: Sequence[Series], x_label: str, y_label: str, diagonal: str = "") -> Plot:
+def points(series: Sequence[PlotSeries], x_label: str, y_label: str, diagonal: str = "") -> Plot:
     def draw(axes: Axes, palette: Palette) -> list[Artist]:
         entries: list[Artist] = []
         for one, style in _styled(series, palette):
@@ -86,7 +86,7 @@ def points(series: Sequence[Series], x_label: str, y_label: str, diagonal: str =
     return Plot(2.8, draw)
 
 
-def bars(series: Sequence[Series], variants: Sequence[str], x_label: str) -> Plot:
+def bars(series: Sequence[PlotSeries], variants: Sequence[str], x_label: str) -> Plot:
     """A group of bars for each series, with each mark's text in a column on the right."""
     step = 1 / (len(variants) + 0.6)
 
@@ -111,7 +111,7 @@ def bars(series: Sequence[Series], variants: Sequence[str], x_label: str) -> Plo
     return Plot(max(len(series) * max(0.15 / step, row_height(series)), 0.7), draw)
 
 
-def stacks(series: Sequence[Series], parts: Sequence[str], x_label: str) -> Plot:
+def stacks(series: Sequence[PlotSeries], parts: Sequence[str], x_label: str) -> Plot:
     """A bar for each series, made of its marks for `parts`. Its mark "total" gives the interval and the text."""
     fills = (2, 1, 0, 3, 5)
 
@@ -131,7 +131,7 @@ def stacks(series: Sequence[Series], parts: Sequence[str], x_label: str) -> Plot
     return Plot(max(len(series) * row_height(series), 0.6), draw)
 
 
-def rows(axes: Axes, series: Sequence[Series], x_label: str, end: float) -> None:
+def rows(axes: Axes, series: Sequence[PlotSeries], x_label: str, end: float) -> None:
     """Name a row for each series, from the top down."""
     axes.set_yticks(range(len(series)), [_row_label(one) for one in series])
     axes.tick_params(axis="y", length=0)
@@ -139,7 +139,7 @@ def rows(axes: Axes, series: Sequence[Series], x_label: str, end: float) -> None
     _scale(axes.xaxis, x_label)
 
 
-def row_height(series: Sequence[Series]) -> float:
+def row_height(series: Sequence[PlotSeries]) -> float:
     return 0.12 + 0.15 * max(len(_row_label(one).splitlines()) for one in series)
 
 
@@ -147,7 +147,7 @@ def beside(axes: Axes, y: float, text: str) -> None:
     axes.text(1.02, y, text, size=8, va="center", transform=axes.get_yaxis_transform())
 
 
-def _row_label(one: Series) -> str:
+def _row_label(one: PlotSeries) -> str:
     return fitted(one.label, 1.6, 9, most_lines=4)
 
 
@@ -157,7 +157,7 @@ def _fill(colour: str, number: int) -> dict[str, Any]:
     return {"facecolor": tint, "edgecolor": colour, "hatch": hatch, "linewidth": 0.6}
 
 
-def _styled(series: Sequence[Series], palette: Palette) -> Iterator[tuple[Series, dict[str, Any]]]:
+def _styled(series: Sequence[PlotSeries], palette: Palette) -> Iterator[tuple[PlotSeries, dict[str, Any]]]:
     for number, one in enumerate(series):
         variant = sum(earlier.loader == one.loader for earlier in series[:number])
         style = {"color": palette.colour(one.loader), "marker": palette.marker(one.loader, variant), "markersize": 5}
@@ -177,7 +177,7 @@ def _whiskers(axes: Axes, marks: Sequence[tuple[float, Interval | None]], colour
     axes.plot(xs, ys, color=colour, linewidth=0.9)
 
 
-def _values(series: Sequence[Series]) -> list[Interval]:
+def _values(series: Sequence[PlotSeries]) -> list[Interval]:
     return [mark.value for one in series for mark in one.marks.values() if mark.value]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from loaderbench.report.findings import findings
+from loaderbench.report.paper import findings
 from loaderbench.results.grouping import configurations
 from simulated import MACHINE, around, trials
 

@@ -1,7 +1,7 @@
 """The paper's findings, each judged by those results that bear on it.
 
-The paper's claims are in words, so the thresholds here are ours. Each finding has a judge, and an obstacle: what in the
-set-up would decide the matter whatever the loader, and so makes it not comparable.
+The paper's claims are in words, so the thresholds here are ours. Each finding has a judge, and a check for a
+confounder: something in the set-up that would decide the matter whatever the loader, which makes it not comparable.
 """
 
 import math
@@ -31,7 +31,7 @@ from loaderbench.results.grouping import (
 )
 from loaderbench.results.statistics import MARGIN, Interval, mean_ratio, rank_correlation
 
-HOLDS, FAILS, UNDECIDED = "holds", "does not hold", "inconclusive"
+HOLDS, FAILS, INCONCLUSIVE = "holds", "does not hold", "inconclusive"
 NOT_MEASURED, NOT_COMPARABLE = "not measured", "not comparable"
 _NEARLY_ALWAYS = 0.8
 _LITTLE_COST = 0.8  # of the unfiltered speed
@@ -39,19 +39,19 @@ _MOST_START = 0.1  # of a trial's time
 _STEP_BOUND = "the step, not the loader, set the speed"
 
 Judge = Callable[[Sequence[Pair]], tuple[str, str]]  # gives a verdict and its evidence
-Obstacle = Callable[[Pair], str]  # says what in a pair's set-up would decide the matter, if anything
+Confounder = Callable[[Pair], str]  # says what in a pair's set-up would decide the matter, if anything
 PAPER: dict[str, Any] = tomllib.loads((resources.files("loaderbench.report") / "paper.toml").read_text("utf-8"))
 
 
 @dataclass(frozen=True)
-class Finding:
+class PaperFinding:
     claim: str
     verdict: str
     evidence: str
     differences: Sequence[str] = ()
 
 
-def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[Finding]:
+def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[PaperFinding]:
     """`cores` are each machine's usable ones."""
 
     def crowded(pair: Pair) -> str:
@@ -98,15 +98,15 @@ def findings(found: Sequence[Configuration], cores: dict[str, int]) -> list[Find
     ]
 
 
-def _finding(claim: str, relevant: Sequence[Pair], judge: Judge, obstacle: Obstacle) -> Finding:
+def _finding(claim: str, relevant: Sequence[Pair], judge: Judge, confounder: Confounder) -> PaperFinding:
     if not relevant:
-        return Finding(claim, NOT_MEASURED, "")
-    comparable = [pair for pair in relevant if not obstacle(pair)]
+        return PaperFinding(claim, NOT_MEASURED, "")
+    comparable = [pair for pair in relevant if not confounder(pair)]
     used = comparable or relevant
     verdict, evidence = judge(used)
     if not comparable:
-        verdict, evidence = NOT_COMPARABLE, f"{evidence} But {obstacle(relevant[0])}."
-    return Finding(claim, verdict, evidence, differences([pair.other for pair in used]))
+        verdict, evidence = NOT_COMPARABLE, f"{evidence} But {confounder(relevant[0])}."
+    return PaperFinding(claim, verdict, evidence, _unlike_paper([pair.other for pair in used]))
 
 
 def _helps(nearly_always: bool) -> Judge:
@@ -115,12 +115,12 @@ def _helps(nearly_always: bool) -> Judge:
         helped = sum(gain.verdict == "faster" for gain in gains)
         did_not = sum(gain.high is not None and gain.high <= MARGIN for gain in gains)
         evidence = (
-            f"Faster in {helped} of {counted(len(gains), 'comparison')}, not in {did_not}, undecided in "
+            f"Faster in {helped} of {counted(len(gains), 'comparison')}, not in {did_not}, inconclusive in "
             f"{len(gains) - helped - did_not}; median {percent_change(median(gain.value for gain in gains))}."
         )
         always = helped >= _NEARLY_ALWAYS * len(gains)
         if not always and len(gains) - did_not >= _NEARLY_ALWAYS * len(gains):
-            return UNDECIDED, evidence
+            return INCONCLUSIVE, evidence
         return HOLDS if always == nearly_always else FAILS, evidence
 
     return judge
@@ -136,12 +136,12 @@ def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
         quantity = "Total time" if column == "total_s" else "Speed"
         over = f", the mean of {len(ratios)} comparisons." if len(ratios) > 1 else "."
         if mean.low is None or mean.high is None:
-            return UNDECIDED, f"{quantity} {percent_change(mean.value)}{over} One repeat has no interval."
+            return INCONCLUSIVE, f"{quantity} {percent_change(mean.value)}{over} One repeat has no interval."
         inside, outside = least <= mean.low and mean.high <= most, mean.high < least or most < mean.low
         evidence = (
             f"{quantity} {percent_change(mean.value)} ({percent_change(mean.low)} to {percent_change(mean.high)}){over}"
         )
-        return HOLDS if inside else FAILS if outside else UNDECIDED, evidence
+        return HOLDS if inside else FAILS if outside else INCONCLUSIVE, evidence
 
     return judge
 
@@ -149,7 +149,7 @@ def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
 def _each_loader(judge_one: Judge) -> Judge:
     def judge(used: Sequence[Pair]) -> tuple[str, str]:
         answers = {loader: judge_one(own) for loader, own in group(used, lambda pair: pair.base.loader).items()}
-        for verdict in (FAILS, UNDECIDED):
+        for verdict in (FAILS, INCONCLUSIVE):
             if these := [f"{loader}: {evidence}" for loader, (its, evidence) in answers.items() if its == verdict]:
                 return verdict, " ".join(these)
         return HOLDS, f"Checked for {', '.join(answers)}. {judge_one(used)[1]}"
@@ -158,31 +158,35 @@ def _each_loader(judge_one: Judge) -> Judge:
 
 
 def _keeps_ranking(used: Sequence[Pair]) -> tuple[str, str]:
-    races = _races(used)
-    rho = median(_correlation(race) or 0 for race in races)
-    evidence = f"Rank correlation {rho:.2f}" + (f", the median of {len(races)} workloads." if races[1:] else ".")
+    workloads = _by_workload(used)
+    rho = median(_correlation(workload) or 0 for workload in workloads)
+    evidence = f"Rank correlation {rho:.2f}" + (
+        f", the median of {len(workloads)} workloads." if workloads[1:] else "."
+    )
     if all(_step_bound(pair) for pair in used):
         return NOT_COMPARABLE, f"{evidence} But {_STEP_BOUND}."
     orders = [
         {(Pair(a.base, b.base).ratio() or Interval(1)).verdict, (Pair(a.other, b.other).ratio() or Interval(1)).verdict}
-        for race in races
-        for a, b in combinations(race, 2)
+        for workload in workloads
+        for a, b in combinations(workload, 2)
     ]
     if rho >= _NEARLY_ALWAYS:
-        return HOLDS if {"faster"} in orders or {"slower"} in orders else UNDECIDED, evidence
-    return FAILS if {"faster", "slower"} in orders else UNDECIDED, evidence
+        return HOLDS if {"faster"} in orders or {"slower"} in orders else INCONCLUSIVE, evidence
+    return FAILS if {"faster", "slower"} in orders else INCONCLUSIVE, evidence
 
 
 def _rankable(found: Sequence[Configuration]) -> list[Pair]:
-    return [pair for race in _races(pairs(found, BY_MODEL)) if len(race) >= 3 for pair in race]
+    return [pair for workload in _by_workload(pairs(found, BY_MODEL)) if len(workload) >= 3 for pair in workload]
 
 
-def _races(used: Sequence[Pair]) -> list[list[Pair]]:
+def _by_workload(used: Sequence[Pair]) -> list[list[Pair]]:
     return list(group(used, lambda pair: frozen(without(pair.other.keys, LOADER))).values())
 
 
-def _correlation(race: Sequence[Pair]) -> float | None:
-    speeds = [(pair.base.speed.mean, pair.other.speed.mean) for pair in race if pair.base.speed and pair.other.speed]
+def _correlation(workload: Sequence[Pair]) -> float | None:
+    speeds = [
+        (pair.base.speed.mean, pair.other.speed.mean) for pair in workload if pair.base.speed and pair.other.speed
+    ]
     return rank_correlation([base for base, _ in speeds], [other for _, other in speeds])
 
 
@@ -243,7 +247,7 @@ def _assumed_bandwidth(pair: Pair) -> str:
     return _step_bound(pair)
 
 
-def differences(used: Sequence[Configuration]) -> list[str]:
+def _unlike_paper(used: Sequence[Configuration]) -> list[str]:
     return sorted({difference for configuration in used for difference in _differences(configuration)}, key=str.lower)
 
 

@@ -26,7 +26,7 @@ def test_gains_are_against_the_same_loader_and_stay_out_of_the_ranking():
         "webdataset (2 workers, batch 64)",
         "pytorch (2 workers, batch 64, normalize=device)",
     ]
-    assert [(recipe, gain[:5], price) for _, recipe, _, gain, price in overview.ladder[1:]] == [
+    assert [(recipe, gain[:5], price) for _, recipe, _, gain, price in overview.gains[1:]] == [
         ("stock", "", ""),
         ("normalize=device", "1.20×", ""),
         ("reduced_decode=true", "1.60×", "not verified"),
@@ -39,10 +39,10 @@ def test_gains_are_against_the_same_loader_and_stay_out_of_the_ranking():
 
 def test_other_data_is_no_twin():
     found = [*in_rounds(*around(100)), *in_rounds(*around(300), cells=OF_THE_COPY, reduced_decode=True)]
-    assert Overview.of(Results([], list(map(filled, found)))).ladder == []
+    assert Overview.of(Results([], list(map(filled, found)))).gains == []
 
 
-def test_both_pages_have_the_ladder(tmp_path, monkeypatch):
+def test_both_pages_have_the_gains(tmp_path, monkeypatch):
     monkeypatch.setattr("loaderbench.report.page.choose_charts", lambda *_: ({}, False))
     save(tmp_path, rows())
     publish([tmp_path], tmp_path)

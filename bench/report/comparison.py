@@ -10,10 +10,10 @@ from loaderbench.errors import UsageError
 from loaderbench.formatting import amount, as_typed, counted, listed, times
 from loaderbench.report.confirmation import is_overruled
 from loaderbench.report.terminal import aligned, show, wrapped
-from loaderbench.results.comparison import Change, Comparison
+from loaderbench.results.columns import TrialRow
+from loaderbench.results.comparison import Comparison, SpeedChange
 from loaderbench.results.grouping import Configuration, group
-from loaderbench.results.load import Row
-from loaderbench.results.naming import Names
+from loaderbench.results.naming import ConfigNames
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ def print_json(comparison: Comparison, strict: bool) -> None:
         config_id = configuration.trials[0].get("config_id")
         return {"config_id": config_id, "loader": configuration.loader, "keys": dict(configuration.keys)}
 
-    def measured(change: Change) -> dict[str, Any]:
+    def measured(change: SpeedChange) -> dict[str, Any]:
         old, new = _speeds(change)
         ratio = {"ratio": change.ratio.value, "ratio_low": change.ratio.low, "ratio_high": change.ratio.high}
-        verdict = {"verdict": change.verdict, "in_doubt": change.is_in_doubt}
+        verdict = {"verdict": change.verdict, "in_doubt": change.may_be_slower}
         column = change.new.speed_column
         return {f"old_{column}": old, f"new_{column}": new, **ratio, **verdict}
 
@@ -67,7 +67,7 @@ def print_comparison(comparison: Comparison, strict: bool) -> None:
         log.warning("%s", warning)
 
     shown = [*(change.new for change in changes), *comparison.broken]
-    names = Names([*shown, *(each.configuration for each in comparison.unmatched)])
+    names = ConfigNames([*shown, *(each.configuration for each in comparison.unmatched)])
     shared = [p for p in names.phrases(shown[0].keys) if all(p in names.phrases(each.keys) for each in shown)]
 
     def label(configuration: Configuration) -> str:
@@ -93,20 +93,20 @@ def print_comparison(comparison: Comparison, strict: bool) -> None:
     show("\n".join([*lines, "", *wrapped(_conclusion(comparison, strict))]))
 
 
-def _speeds(change: Change) -> list[float]:
+def _speeds(change: SpeedChange) -> list[float]:
     return [change.old_speed.interval.value, change.new_speed.interval.value]
 
 
-def _verdict(change: Change, strict: bool) -> str:
-    """Under --strict, `inconclusive` is kept for what fails."""
-    return "not slower" if strict and change.verdict == "inconclusive" and not change.is_in_doubt else change.verdict
+def _verdict(change: SpeedChange, strict: bool) -> str:
+    """Under --strict, only a change that fails the gate is called `inconclusive`."""
+    return "not slower" if strict and change.verdict == "inconclusive" and not change.may_be_slower else change.verdict
 
 
-def _first_failure(configuration: Configuration) -> Row:
+def _first_failure(configuration: Configuration) -> TrialRow:
     return next(run for run in (*configuration.trials, configuration.long_run) if run and run["status"] != "ok")
 
 
-def _versions(change: Change) -> str:
+def _versions(change: SpeedChange) -> str:
     old, new = (each.keys.get("loader_version", "unknown") for each in (change.old, change.new))
     return f"{change.new.loader} {old} to {new}" if old != new else ""
 
