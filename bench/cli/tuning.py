@@ -47,7 +47,7 @@ def tune(arguments: Arguments) -> int:
         with recording(options, arguments) as folder:
             tuned = tuning.run(folder, launcher)
             further = _feeding(tuned.winner, sweep) if tuned.winner and launcher is None else []
-    write_verdict(tuned, tuning.counts, folder, further)
+    write_verdict(tuned, tuning.counts, folder, options.data_dir, further)
     finish(folder, has_section=True)
     return 0 if tuned.winner else 1
 
@@ -58,7 +58,7 @@ def _feeding(winner: Config, sweep: Sweep) -> list[str]:
     try:
         return [feeding_in_words(Ablation(winner, sweep, only=("loader", "step")).feeding())]
     except StageFailed as failure:
-        return [f"How many accelerators it would feed is unknown. {failure}"]
+        return [f"The cores that an accelerator needs are unknown. {failure}"]
 
 
 def _budget(overrides: Sequence[str], groups: Groups) -> Budget:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from loaderbench.cores import usable_cores
-from loaderbench.results.columns import TrialRow
+from loaderbench.results.columns import TrialRow, rate
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.load import folder_of_long_runs
 from loaderbench.results.rounds import FEWEST_ROUNDS
@@ -33,6 +33,7 @@ STAGES = {
 _TASKS = {"read": "read", "decode": "decode", "transform": "transform", "ceiling": "transform", "step": "step"}
 _DOWNWARDS = ("together", "loader", "transform", "decode", "read")
 FED = 0.9  # an accelerator that is this busy counts as fed
+_CPU_TICK_S = 0.01  # a trial that takes less CPU time may read as none
 CAUSES = {"read": "storage", "decode": "decode", "transform": "transform", "loader": "loader"}
 
 
@@ -54,21 +55,23 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Feeding:
-    """How many accelerators like the job's could be kept 90% busy."""
+    """How many accelerators like the job's could be kept 90% busy, and what each of them needs."""
 
     as_set: float  # by the loader's measured speed
     at_most: float  # if its workers had every core, and a sample cost what it does now
     cores: int
+    cores_each: Interval
 
     @classmethod
     def of(cls, loader: Speeds, step_samples_per_s: float, ranks: int, cores: int) -> "Feeding":
         demand = FED * step_samples_per_s / ranks
         as_set = loader.sample.interval.value / demand
-        return cls(as_set, max(as_set, cores / max(_cpu_s_per_sample(loader.trials), 1e-9) / demand), cores)
+        each = _cpu_s_per_sample(loader.trials).scaled(demand)
+        return cls(as_set, max(as_set, cores / each.value), cores, each)
 
 
-def _cpu_s_per_sample(trials: Sequence[TrialRow]) -> float:
-    return fmean(metrics["cpu_s"] / metrics["total_samples"] for metrics in trials)
+def _cpu_s_per_sample(trials: Sequence[TrialRow]) -> Interval:
+    return LogStats.of([max(metrics["cpu_s"], _CPU_TICK_S) / metrics["total_samples"] for metrics in trials]).interval
 
 
 def diagnose(ablation: Mapping[str, Sequence[TrialRow]], long_runs: Mapping[str, TrialRow] | None = None) -> Diagnosis:
@@ -85,7 +88,7 @@ def diagnose(ablation: Mapping[str, Sequence[TrialRow]], long_runs: Mapping[str,
         fed = speeds["together"].over(speeds["step"]).scaled(1 / slowing)
         waiting, gain = max(0.0, 1 - fed.value), max(1.0, 1 / fed.value)
         bounds = (max(0.0, 1 - fed.high), max(0.0, 1 - fed.low)) if fed.low and fed.high else None
-        cores = FED * speed["step"] * _cpu_s_per_sample(ablation["loader"])
+        cores = FED * speed["step"] * _cpu_s_per_sample(ablation["loader"]).value
         mb_per_s = FED * speed["step"] * ablation["read"][0]["bytes_per_sample"] / 1e6 if "read" in ablation else None
         may_be_fed = bounds[0] <= 1 - FED if bounds else not speeds["together"].correction.cause
         if fed.value >= FED or (may_be_fed and speed["step"] < speed["loader"]):
@@ -111,7 +114,7 @@ def _is_clear(ablation: Mapping[str, Sequence[TrialRow]], shares: Mapping[str, f
         return True
     first, second, *_ = sorted(shares, key=lambda stage: -shares[stage])
     rounds = [
-        _shares({stage: metrics["samples_per_s"] for stage, metrics in zip(ablation, own, strict=True)})
+        _shares({stage: rate(metrics) for stage, metrics in zip(ablation, own, strict=True)})
         for own in zip(*ablation.values(), strict=True)
     ]
     leads = LogStats.of_logs([own[first] - own[second] for own in rounds])

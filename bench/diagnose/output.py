@@ -11,7 +11,7 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import find_modality
 from loaderbench.diagnose.ablation import FED, STAGES, Diagnosis, Feeding
 from loaderbench.diagnose.remedies import Remedy
-from loaderbench.formatting import amount, as_typed, bounds, counted, times
+from loaderbench.formatting import amount, as_typed, bounds, counted, percent, times
 from loaderbench.report.figures.canvas import Chart, Plot
 from loaderbench.report.figures.plots import Mark, PlotSeries, bars
 from loaderbench.report.palette import Palette
@@ -49,9 +49,8 @@ def in_words(
             f"{runs}, and the accelerator waits {found.waiting_share:.0%} of the time{interval}. "
             f"A perfect loader would make the job at most {found.most_gain:.2f}× as fast."
         )
-        storage = f" and {amount(found.mb_per_s_needed)} MB/s from storage" if found.mb_per_s_needed else ""
-        cores = f"about {found.cores_needed:.1f}" if (found.cores_needed or 0) >= 0.1 else "under 0.1"
-        sentences.append(f"{FED:.0%} utilisation takes {cores} cores for loading{storage}.")
+        if found.mb_per_s_needed:
+            sentences.append(f"{FED:.0%} utilisation takes {amount(found.mb_per_s_needed)} MB/s from storage.")
     if found.ceiling_share is not None:
         parts = ", ".join(f"{_BOUND_BY[stage]} {share:.0%}" for stage, share in found.loader_time.items())
         sentences.append(f"The loader's time goes to: {parts}.")
@@ -65,14 +64,13 @@ def in_words(
 
 
 def feeding_in_words(feeding: Feeding) -> str:
+    each, fed = feeding.cores_each, feeding.as_set
+    needs = f"{amount(each.value)} cores" + (f" ({bounds(each)})" if each.low else "")
+    enough = f"enough for {counted(int(fed), 'accelerator')}" if fed >= 1 else f"{percent(fed)} of what one needs"
     return (
-        f"With these settings, this host would keep {_count(feeding.as_set)} such accelerators {FED:.0%} busy; "
-        f"with all its {counted(feeding.cores, 'core')} loading, at most about {_count(feeding.at_most)}."
+        f"To stay {FED:.0%} busy, each accelerator needs {needs} for loading; this host has {feeding.cores}. "
+        f"With these settings the loader delivers {enough}."
     )
-
-
-def _count(accelerators: float) -> str:
-    return f"{accelerators:,.{2 if accelerators < 1 else 1 if accelerators < 100 else 0}f}"
 
 
 def _measured(remedies: Sequence[Remedy]) -> str:

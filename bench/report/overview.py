@@ -75,6 +75,11 @@ class Variation:
     upset: str  # says that the winner changes, if it does
     outcome: str
 
+    @property
+    def caveat(self) -> str:
+        """The part of the ranking's caveat that even a short summary needs."""
+        return self.ranking.caveat if self.ranking.is_overruled else self.ranking.epochs_note
+
 
 def variations(overview: Overview) -> list[Variation]:
     """The workloads after the main one, except those in the table of gains. Those with another winner come first."""

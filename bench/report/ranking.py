@@ -9,6 +9,7 @@ from typing import Any
 
 from loaderbench.formatting import amount, listed, times
 from loaderbench.report.confirmation import confirmation, is_overruled, overruled_by, window_speed
+from loaderbench.results.columns import LATER_EPOCHS
 from loaderbench.results.grouping import (
     Configuration,
     changes_pixels,
@@ -24,7 +25,7 @@ from loaderbench.results.statistics import MOST_REPEATS, Interval, LogStats, rep
 _COLUMNS = (
     *("workload", "place", "config_id", "loader", "samples_per_s"),
     *("ratio", "ratio_low", "ratio_high", "verdict", "label", "overruled_by", "window_samples_per_s"),
-    *("unit", "units_per_s", "padding_share"),
+    *("unit", "units_per_s", "padding_share", LATER_EPOCHS),
 )
 _BASES = {"long_run": "by its long run", "epochs": "over whole epochs", "": ""}
 
@@ -142,11 +143,25 @@ class Ranking:
         named = {self.called(entry): entry for entry in self.entries}
         shown = {name: entry.speed.interval.value for name, entry in named.items()}
         sentences = confirmation({name: entry.speeds for name, entry in named.items()}, shown)
+        sentences += filter(None, [self.epochs_note])
         if brings_own_data(self.entries[0].configuration.keys) and not self.is_of_one_loader:
             sentences.append("These loaders bring their own data: nothing checked that they do the same work.")
         if shaky := [entry for entry in self.entries if entry.configuration.status != "ok"]:
             sentences.append(f"Not every repeat of {self._listed(shaky)} was ok.")
         return " ".join(sentences)
+
+    @property
+    def epochs_note(self) -> str:
+        """Which epochs of remote or cold data the speeds are of, where a trial ran several."""
+        if any(entry.configuration.has_epochs_pooled for entry in self.entries):
+            return (
+                "These speeds pool the first epoch with later ones, which only some libraries read from a cache: "
+                "run it again with a new out= to have them apart."
+            )
+        later = ((entry, entry.configuration.later_speed) for entry in self.entries)
+        speeds = [f"{self.called(entry)} {amount(speed.interval.value)}/s" for entry, speed in later if speed]
+        opening = "These are first epochs. In later ones, which a cache may serve"
+        return f"{opening}: {listed(speeds, most=8)}." if speeds else ""
 
     def called(self, entry: RankingEntry) -> str:
         """The entry's name, with its settings if all entries are of one loader."""
@@ -233,8 +248,8 @@ def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
     for entry in ranking.entries:
         ratio = Interval(1, 1, 1) if entry is ranking.entries[0] else entry.to_fastest
         own, speed = entry.configuration, entry.speed.interval.value
-        samples = own.sample("samples_per_s")
-        to_samples = samples.interval.value / window_speed(entry.speeds) if samples and "unit" in own.keys else 1
+        samples, units, later = map(own.sample, ("samples_per_s", own.speed_column, LATER_EPOCHS))
+        to_samples = samples.interval.value / units.interval.value if samples and units else 1
         row = {
             "workload": ranking.title,
             "place": entry.place,
@@ -251,5 +266,6 @@ def _rows(ranking: Ranking) -> Iterator[dict[str, Any]]:
             "unit": own.ok[0].get("unit"),
             "units_per_s": speed if "units_per_s" in own.ok[0] else None,
             "padding_share": own.mean("padding_share"),
+            LATER_EPOCHS: later and later.interval.value,
         }
         yield {name: float(f"{value:.10g}") if isinstance(value, float) else value for name, value in row.items()}

@@ -134,9 +134,9 @@ def _further(further: Sequence[Variation]) -> list[str]:
     lines = []
     for each in further[:_MOST]:
         outcome = f"{each.upset}: {each.outcome}" if each.upset else each.outcome
-        caveat = f" {each.ranking.caveat}" if each.ranking.is_overruled else ""
-        line = wrapped(f"{each.title}: {outcome}{caveat}", "  ")
-        lines += [*wrapped(f"{each.title}:", "  ", "  "), *wrapped(outcome + caveat, "    ")] if line[1:] else line
+        outcome = f"{outcome} {each.caveat}".strip()
+        line = wrapped(f"{each.title}: {outcome}", "  ")
+        lines += [*wrapped(f"{each.title}:", "  ", "  "), *wrapped(outcome, "    ")] if line[1:] else line
     return ["Other workloads, by what differs", *lines, *_left_out(len(further))] if lines else []
 
 

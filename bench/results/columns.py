@@ -28,6 +28,7 @@ OUTCOME: dict[str, type] = {
     "warning_codes": str,  # likewise, in the same order
 }
 WARNING_SEPARATOR = " | "
+FIRST_EPOCH, LATER_EPOCHS = "first_epoch_samples_per_s", "later_epochs_samples_per_s"
 CONFIGURATION: dict[str, type] = {
     "loader": str,
     "dataset": str,
@@ -104,8 +105,8 @@ class Cost(TypedDict, total=False):
     cpu_s: float  # within total_s
     peak_memory_mb: float
     stored_mb: float
-    requests: int
-    transferred_mb: float
+    requests: int  # only where our proxy sees them
+    transferred_mb: float  # by our proxy, or else by the network interface, with the protocols' overhead
     needed_mb: float  # the payloads of total_samples
     rtt_ms: float  # measured, on a simulated link
     server_cpu_s: float
@@ -178,7 +179,11 @@ def unit_words(row: TrialRow) -> str:
     return _WORDS.get(unit, unit)
 
 
-def rate(row: TrialRow, column: str = "samples_per_s") -> float:
-    """One of a trial's speeds in samples, turned into its unit by what the window's samples held."""
+def rate(row: TrialRow, column: str = "") -> float:
+    """One of a trial's speeds, converted from samples to its unit. By default the speed by which it is ranked.
+
+    For remote or cold data that is the first epoch's, since only some libraries read the later ones from a cache.
+    """
+    column = column or (FIRST_EPOCH if FIRST_EPOCH in row else "samples_per_s")
     speed = float(row.get(column) or 0)
     return speed * float(row["units_per_s"] / row["samples_per_s"]) if speed and own_unit(row) else speed

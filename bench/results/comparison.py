@@ -103,7 +103,7 @@ def compare(old: Sequence[Configuration], new: Sequence[Configuration], threshol
             elif differing:
                 unmatched.append(Unmatched(after, differing[0]))
             else:
-                measured.append((before, after, *(_sustained(before, after) or (before.speed, after.speed))))
+                measured.append((before, after, *_speeds(before, after)))
     margins = (1 / MARGIN, MARGIN) if threshold is None else (1 - threshold, 1 + threshold)
     changes = [
         SpeedChange(before, after, then, now, ratio(now, then, len(measured)), margins)
@@ -129,6 +129,16 @@ def _has_broken(before: Configuration, after: Configuration) -> bool:
     was_confirmed = before.long_run is not None and before.long_run["status"] == "ok"
     runs = [*after.trials, after.long_run] if was_confirmed and after.long_run else after.trials
     return before.status == "ok" and any(run["status"] in WENT_WRONG for run in runs)
+
+
+def _speeds(before: Configuration, after: Configuration) -> tuple[LogStats, LogStats]:
+    if before.has_epochs_apart != after.has_epochs_apart:  # a first epoch must not be held against all epochs
+        old, new = (each.sample(each.speed_column) for each in (before, after))
+    else:
+        old, new = _sustained(before, after) or (before.speed, after.speed)
+    assert old
+    assert new
+    return old, new
 
 
 def _sustained(before: Configuration, after: Configuration) -> tuple[LogStats, LogStats] | None:

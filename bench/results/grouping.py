@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from statistics import fmean
 from typing import Any, TypeVar
 
-from loaderbench.results.columns import CONFIGURATION, TrialRow, own_unit, unit_words
+from loaderbench.results.columns import CONFIGURATION, FIRST_EPOCH, LATER_EPOCHS, TrialRow, own_unit, rate, unit_words
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval, LogStats, ratio
 
@@ -60,8 +60,26 @@ class Configuration:
 
     @cached_property
     def speed(self) -> LogStats | None:
-        """In the configuration's `unit`."""
-        return self.sample(self.speed_column) if self.keys["command"] == "run" else None
+        """In the configuration's `unit`. For remote or cold data, that of the first epoch."""
+        if self.keys["command"] != "run":
+            return None
+        return self._rates("") if self.has_epochs_apart else self.sample(self.speed_column)
+
+    @property
+    def later_speed(self) -> LogStats | None:
+        """The same for the epochs after the first, which a cache may have served."""
+        return self._rates(LATER_EPOCHS)
+
+    @property
+    def has_epochs_apart(self) -> bool:
+        return any(FIRST_EPOCH in trial for trial in self.ok)
+
+    @property
+    def has_epochs_pooled(self) -> bool:
+        """Some trial timed several epochs of remote data, and recorded only their joint speed."""
+        is_remote = self.keys.get("storage", "local") != "local"
+        is_several = self.keys.get("protocol.epochs", 1) != 1 and self.keys["command"] == "run"
+        return is_remote and is_several and any(FIRST_EPOCH not in trial for trial in self.ok)
 
     @cached_property
     def speeds(self) -> Speeds | None:
@@ -86,6 +104,10 @@ class Configuration:
     def workload(self) -> ConfigKeys:
         return workload_of(self.keys)
 
+    def _rates(self, column: str) -> LogStats | None:
+        speeds = [speed for trial in self.ok if 0 < (speed := rate(trial, column)) < math.inf]
+        return LogStats.of(speeds) if speeds else None
+
 
 def workload_of(keys: ConfigKeys) -> ConfigKeys:
     """What must be equal for a fair ranking. With a model, the batch size changes the step's work, so it counts."""
@@ -108,7 +130,9 @@ def configurations(rows: Iterable[TrialRow], long_runs: Iterable[TrialRow] = ())
             keys |= {"unit": unit} if (unit := own_unit(known)) else {}  # so no two units are ever ranked together
             found.append(Configuration(keys, repeats, latest.get(_long_run_key(repeats[0]))))
     names = sorted({name for configuration in found for name in configuration.keys}, key=_precedence)
-    return sorted(found, key=lambda configuration: [order_of(configuration.keys.get(name)) for name in names])
+    return sorted(
+        _judged_alike(found), key=lambda configuration: [order_of(configuration.keys.get(name)) for name in names]
+    )
 
 
 def group(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -142,6 +166,17 @@ def order_of(value: object) -> tuple[int, float, str]:
     if value is None or value in ("none", "local", "direct", "train", "steady", "warm", "auto", "run"):
         return (0 if value is None else 1, 0, str(value))
     return (2, value, "") if isinstance(value, int | float) else (3, 0, str(value))
+
+
+def _judged_alike(found: Sequence[Configuration]) -> list[Configuration]:
+    """A workload is ranked by its first epochs only if all of its trials have recorded theirs."""
+    pooled = {frozen(each.workload) for each in found if each.has_epochs_pooled}
+    return [
+        replace(each, trials=[without(trial, (FIRST_EPOCH, LATER_EPOCHS)) for trial in each.trials])
+        if pooled and frozen(each.workload) in pooled
+        else each
+        for each in found
+    ]
 
 
 def _request_of(trial: TrialRow) -> Hashable:
@@ -185,8 +220,7 @@ class Pair:
 
     def ratio(self, column: str | None = None) -> Interval | None:
         """The other over the base, by default in speed."""
-        column = column or self.base.speed_column
-        other, base = self.other.sample(column), self.base.sample(column)
+        other, base = (each.sample(column) if column else each.speed for each in (self.other, self.base))
         return ratio(other, base) if other and base else None
 
 

@@ -109,8 +109,8 @@ class ConfigNames:
         if key == "protocol":
             if value != keys.get("timed_as") and keys.get("command") != "verify":
                 yield f"protocol={value}"
-        elif key in ("gpus", "device"):
-            return  # said with the ranks
+        elif key in ("gpus", "device") or (key, keys.get("model")) == ("model.overlap", "emulated"):
+            return  # said with the ranks, or with the model
         elif key == "dataset.in_place":
             yield from ["in place"] if value else []
         elif key == "dataset.packing" and value:
@@ -132,6 +132,8 @@ def phrase_of(key: str, keys: ConfigKeys) -> str:
             return f"{value} dataset"
         case "filter":
             return f"filter {classes_of(value)}"
+        case "model" if value == "emulated" and not keys.get("model.overlap"):
+            return "emulated model that blocks"
         case "model":
             return {"none": "no model", "emulated": "emulated model", "custom": "custom model"}.get(value, str(value))
         case "workers":

@@ -112,7 +112,7 @@ class Speeds:
 
     def _speed(self, row: TrialRow) -> float:
         is_sustained = self.spans_epochs and row.get("timed_as") != "epochs" and row.get("sustained_samples_per_s")
-        return rate(row, "sustained_samples_per_s" if is_sustained else "samples_per_s")
+        return rate(row, "sustained_samples_per_s") if is_sustained else rate(row)
 
     def _mean(self, column: str) -> float:
         return fmean(row.get(column, 0) for row in self.trials)

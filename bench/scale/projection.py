@@ -13,7 +13,7 @@ from loaderbench.formatting import counted
 from loaderbench.loaders.adapter import Adapter
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.ranks.barrier import Barrier
-from loaderbench.results.columns import CodedWarning, TrialRow
+from loaderbench.results.columns import FIRST_EPOCH, CodedWarning, TrialRow
 from loaderbench.results.grouping import LOADER, Configuration, configurations
 from loaderbench.results.load import Results
 from loaderbench.results.naming import ConfigNames
@@ -89,7 +89,7 @@ def _windows(results: Results, row: TrialRow) -> Iterator[list[BatchTime]]:
         return
     seconds, samples = trace["done"] - trace["asked"], trace["samples"]
     epochs, timed = trace["epoch"], trace["in_window"]
-    for epoch in np.unique(epochs[timed]):
+    for epoch in np.unique(epochs[timed])[: 1 if FIRST_EPOCH in row else None]:  # later ones may be cached
         steps = np.flatnonzero(epochs == epoch)
         # Real ranks start an epoch together. Replayed at random places, its first burst would pass for a stall.
         steps = steps[max(row["workers"], 1) :]
@@ -119,7 +119,7 @@ def _declared_queue(configuration: Configuration) -> _Queue | None:
 
 
 def _timing_cautions(configuration: Configuration, trace: Trace) -> Iterator[CodedWarning]:
-    speed = configuration.sample("samples_per_s")
+    speed = configuration.sample(FIRST_EPOCH) or configuration.sample("samples_per_s")
     assert speed
     if configuration.keys.get("timed_as") == "cutoff":
         text = "It was timed by a cutoff, which flatters a loader that works ahead: measure with protocol=steady."

@@ -121,7 +121,7 @@ class Display:
             self.took |= {plan: (time.monotonic() - self.began) / len(plans) for plan in plans}
         if not console.is_terminal:
             row = {**outcome.metrics, "unit": trial.plan.unit}
-            speed = rate(row, "sustained_samples_per_s" if trial.plan.method.long_s else "samples_per_s")
+            speed = rate(row, "sustained_samples_per_s" if trial.plan.method.long_s else "")
             result = f"{speed:,.0f} {unit_words(row)}/s" if speed and outcome.status == "ok" else outcome.status
             console.print(f"[{self.done}/{self.total}] {self.name(trial)}: {result} {self._time_left()}".rstrip())
 
@@ -133,7 +133,8 @@ class Display:
         if not self.took or not self.left.total():
             return ""
         usual = fmean(self.took.values())
-        return f"({duration(sum(count * self.took.get(plan, usual) for plan, count in self.left.items()))} left)"
+        left_s = sum(count * self.took.get(plan, usual) for plan, count in self.left.items())
+        return f"({duration(max(left_s, 1))} left)"
 
 
 def namer(plans: Sequence[Plan]) -> Namer:

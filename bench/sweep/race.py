@@ -1,9 +1,9 @@
 """Repeating configurations in rounds, for a set number or until there is a verdict, and confirming that verdict."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loaderbench.results.columns import CodedWarning, TrialRow
 from loaderbench.results.folder import ResultFolder

@@ -1,67 +1,36 @@
-"""What a search leaves behind: its verdict in words, best.yaml, and a figure."""
+"""The outcome of a search in words, and as a section of the report."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from pathlib import Path
 
-import yaml
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from loaderbench.formatting import amount, counted, times
-from loaderbench.loaders.adapter import Spec
+from loaderbench.formatting import amount, counted, factor, listed, times
 from loaderbench.report.confirmation import confirmation
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import TrialRow, rate, unit_words
-from loaderbench.results.folder import ResultFolder, replacing
+from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
-from loaderbench.settings import Config
 from loaderbench.sweep.optimisations import changes_between
-from loaderbench.sweep.support import adapter_of
-from loaderbench.trial import environment
+from loaderbench.tune.search import KEPT_SHARE
 from loaderbench.tune.tuning import Tuned
-
-_NOTES = {
-    ("decoder", "torchcodec"): "Decode with torchcodec, and resize the uint8 tensor.",
-    ("decoder", "turbojpeg"): "Decode with simplejpeg.decode_jpeg, and resize the uint8 tensor.",
-    ("reduced_decode", True): "Call Pillow's image.draft() with the size that you need, before the image is loaded.",
-    ("normalize", "device"): "Return uint8 images, and convert and normalise each batch on the device.",
-    ("device_prefetch", True): "Copy each batch to the GPU on a side stream.",
-    ("allocator", "retain"): f"Start Python with {' '.join(map('='.join, environment.ENVIRONMENT.items()))}",
-}
-
-
-def snippet(config: Config) -> str:
-    """Empty where the library's adapter has none."""
-    spec = Spec(
-        batch_size=config.batch_size,
-        workers=config.workers,
-        world_size=config.ranks,
-        seed=config.seed,
-        shuffle=config.shuffle,
-        device="cuda" if config.gpus else "cpu",
-        knobs=config.loader.knobs,
-    )
-    code = adapter_of(config).snippet(spec)
-    keys = config.keys()
-    notes = [note for (key, value), note in _NOTES.items() if keys.get(key) == value]
-    notes += [f"Store the images at {side} px on the short side."] if (side := keys.get("dataset.short_side")) else []
-    return code and "".join(f"# {line}\n" for line in ["The same without loaderbench:", *notes]) + code
-
-
-_BEST = "best.yaml"
+from loaderbench.tune.winner import BEST, describe_best, snippet, write_best
 
 
 def write_verdict(
-    tuned: Tuned, counts: Callable[[TrialRow], bool], folder: ResultFolder, further: Sequence[str] = ()
+    tuned: Tuned, counts: Callable[[TrialRow], bool], folder: ResultFolder, data_dir: Path, further: Sequence[str] = ()
 ) -> None:
+    sentences = [verdict_of(tuned), *_pixel_difference(tuned), *further, *_confirmation(tuned)]
     if tuned.winner:
-        with replacing(folder.path / _BEST) as temporary:
-            keys = {key: value for key, value in tuned.winner.keys().items() if value is not None}
-            temporary.write_text(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True), encoding="utf-8")
-    sentences = [_verdict(tuned), *_price(tuned), *further, *_confirmation(tuned), *_passed_over(tuned)]
+        write_best(tuned.winner, tuned.schema, data_dir, folder.path)
+        sentences += describe_best(tuned.winner, tuned.schema)
+    sentences += [_spending(tuned, counts), *_passed_over(tuned)]
     if tuned.left_out:
         sentences.append(f"Left out, as an epoch is too short to time them: {counted(tuned.left_out, 'setting')}.")
     palette = Palette(row["loader"] for row in tuned.searched)
@@ -72,22 +41,46 @@ def write_verdict(
     save_section(folder.path, "tune", "Tuning", sentences, {"search": chart}, palette, code)
 
 
-def _verdict(tuned: Tuned) -> str:
+def verdict_of(tuned: Tuned) -> str:
     if tuned.winner is None:
         return "No setting ran, fitted in memory and passed verify."
     baseline = "your settings" if tuned.is_users_baseline else "the defaults"
     if (challenge := tuned.deciding) is None:
-        return f"Whatever else was tried was no better than {baseline}, which {_BEST} holds."
+        return f"Whatever else was tried was no better than {baseline}, which {BEST} holds."
     name, gain = changes_between(tuned.baseline, challenge.config), challenge.gain
     if challenge.config != tuned.winner:
-        how = "failed verify" if challenge.is_better else f"ran at {times(gain)}" if gain else "failed"
-        return f"Measured afresh, {name} {how}: no better than {baseline}, which {_BEST} holds."
+        how = "failed verify" if challenge.is_preferred else f"ran at {times(gain)}" if gain else "failed"
+        return f"Measured afresh, {name} {how}, so {BEST} holds {baseline}."
     if gain is None:
-        return f"{_BEST} holds {name}. There is no gain to give, as {baseline} failed or passed a limit."
+        return f"{BEST} holds {name}. There is no gain to give, as {baseline} failed or passed a limit."
     if gain.verdict == "faster":
         whose = baseline if tuned.is_users_baseline else f"{tuned.baseline.loader.name}'s defaults"
-        return f"{name} is {times(gain)} as fast as {whose}, and {_BEST} holds it."
-    return f"{name} ran at {times(gain)}, which does not show it to be better than {baseline}. {_BEST} holds it."
+        return f"{name} is {times(gain)} as fast as {whose}, and {BEST} holds it."
+    return (
+        f"{name} ran at {times(gain)} against {baseline}, which is inconclusive. {BEST} holds it, as it read higher: "
+        "repeats=auto with a larger budget_s would decide."
+    )
+
+
+def _spending(tuned: Tuned, counts: Callable[[TrialRow], bool]) -> str:
+    """How the trials were shared among the loaders, and why any was searched no further."""
+    trials = Counter(row["loader"] for row in tuned.searched)
+    working = {row["loader"] for row in tuned.searched if counts(row)}
+    shares = ": " + listed([f"{count} for {name}" for name, count in trials.most_common()], len(trials))
+    sentences = [f"The search took {counted(trials.total(), 'trial')}{shares if len(trials) > 1 else ''}."]
+    if tuned.search.is_exhaustive:
+        sentences.append("It covered every setting.")
+    if working and (failing := [name for name in trials if name not in working]):
+        sentences.append(f"No trial of {listed(failing, len(failing))} ran and kept within the limits.")
+    for name, (share, leader) in tuned.search.dropped.items():
+        if name in working:
+            behind = f"its best trial read {factor(share)}× of {leader}'s, and it takes {KEPT_SHARE}× to stay in"
+            sentences.append(f"{name} was dropped: {behind}.")
+    _, *others = tuned.search.contenders() or [""]
+    if others and not tuned.search.is_exhaustive:
+        unsettled = f"The budget ran out before {listed(others, len(others))} could be ruled out"
+        sentences.append(f"{unsettled}: raise tune.trials or tune.minutes to search further.")
+    return " ".join(sentences)
 
 
 def _passed_over(tuned: Tuned) -> list[str]:
@@ -102,7 +95,7 @@ def _passed_over(tuned: Tuned) -> list[str]:
     ]
 
 
-def _price(tuned: Tuned) -> list[str]:
+def _pixel_difference(tuned: Tuned) -> list[str]:
     if tuned.winner is None or not (difference := tuned.pixel_difference) or difference < 0.05:
         return []
     sentence = f"Its pixels differ from the stock recipe's by {difference:.1f}/255 on average"
@@ -111,7 +104,7 @@ def _price(tuned: Tuned) -> list[str]:
 
 
 def _confirmation(tuned: Tuned) -> list[str]:
-    """Also of the settings that a long run unseated."""
+    """What the long runs found: for the deciding race, and for any setting that they ruled out."""
     if not (last := tuned.deciding) or not (last.speeds and last.baseline):
         return []
     unseated = {

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,6 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
+Positions = tuple[int, ...]  # a setting: the index of its value on each axis
+
+FAILED = -math.inf
+KEPT_SHARE = 0.85  # a loader is dropped when its best speed is below this share of the best of all
+_FEWEST_FURTHER = 2  # trials beyond its defaults, before a loader may be dropped
+_FIRST_SIGMA = 0.25  # as a share of each axis
+_FINAL_SHARE = 1 / 8  # of the trials, at least, go to where the surface is most promising
+_FINALISTS = 3
+
+_LENGTH = 0.7  # the kernel's length scale, as a share of an axis
+_PER_AXIS, _BETWEEN_AXES, _NOISE = 0.3, 0.03, 0.05**2  # variances of log speed
+_BELOW_WORST = 0.3  # the surface takes a failure for a log speed this far below the worst
 
 
 def population(dimensions: int) -> int:
@@ -20,14 +32,17 @@ def population(dimensions: int) -> int:
 
 
 def utilities(size: int) -> Vector:
-    """Best first. They add up to zero."""
+    """The weight of each candidate by its rank, best first. They add up to zero."""
     weights = np.maximum(0, math.log(size / 2 + 1) - np.log(np.arange(1, size + 1)))
     return np.asarray(weights / weights.sum() - 1 / size)
 
 
 @dataclass(frozen=True, eq=False)
 class Strategy:
-    """The noise depends only on seed, generation and index, so the scores are all that a resumed search needs."""
+    """A separable natural evolution strategy.
+
+    Its noise depends only on seed, generation and index, so the scores are all that a resumed search needs.
+    """
 
     mean: Vector
     sigma: Vector
@@ -56,12 +71,6 @@ class Strategy:
             sigma=self.sigma * np.exp(rate / 2 * (utility @ (z**2 - 1))),
             generation=self.generation + 1,
         )
-
-
-Positions = tuple[int, ...]
-_LENGTH = 0.7  # of an axis: over this distance scores stay alike
-_PER_AXIS, _BETWEEN_AXES, _NOISE = 0.3, 0.03, 0.05**2  # variances of log speed
-_BELOW_WORST = 0.3  # where a failure counts
 
 
 class Surface:
@@ -96,14 +105,6 @@ class Surface:
         return np.asarray(_PER_AXIS * np.sum(parts, 0) + _BETWEEN_AXES * np.prod(parts, 0))
 
 
-FAILED = -math.inf
-_FIRST_SIGMA = 0.25  # of each axis
-_FINAL_SHARE = 1 / 8  # of the trials, at least, go to where the surface is most promising
-_FINALISTS = 3
-# A loader is out when it stays below this share of the best: at its defaults, and after each generation.
-_CUT_AT_DEFAULTS, _CUT = math.log(0.5), math.log(0.85)
-
-
 class GridPoint(NamedTuple):
     loader: str
     positions: tuple[int, ...]
@@ -118,7 +119,7 @@ class Space:
     @property
     def start(self) -> Vector:
         point = (np.array(self.default) + 0.5) / self.sizes
-        point[list(self.optimisations)] = 0.5  # so the two of a mirrored pair lie on either side
+        point[list(self.optimisations)] = 0.5  # so that each mirrored pair of candidates tries it on and off
         return np.asarray(point)
 
     def nearest(self, point: Vector) -> tuple[int, ...]:
@@ -126,7 +127,14 @@ class Space:
         return tuple(np.clip(np.floor(point * self.sizes), 0, np.array(self.sizes) - 1).astype(int).tolist())
 
 
-Measure = Callable[[Sequence[GridPoint]], Sequence[float]]  # in that order; the log of each speed, or FAILED
+class Dropped(NamedTuple):
+    """A loader's best speed as a share of the leader's, when the search gave it up."""
+
+    share: float
+    leader: str
+
+
+Measure = Callable[[Sequence[GridPoint]], Sequence[float]]  # gives the log of each setting's speed, or FAILED
 
 
 class Search:
@@ -140,6 +148,8 @@ class Search:
         """`time_allows` says for how many more trials there is time."""
         self.spaces, self._measure, self._unspent, self._time_allows = spaces, measure, trials, time_allows
         self.scores: dict[GridPoint, list[float]] = defaultdict(list)
+        self.dropped: dict[str, Dropped] = {}
+        self.is_exhaustive = False
 
     @property
     def left(self) -> int:
@@ -148,12 +158,18 @@ class Search:
     def run(self, seed: int) -> list[GridPoint]:
         """The settings that worked, best first."""
         self._try([GridPoint(name, space.default) for name, space in self.spaces.items()])
-        if sum(math.prod(space.sizes) - 1 for space in self.spaces.values()) <= self.left:
+        self.is_exhaustive = sum(math.prod(space.sizes) - 1 for space in self.spaces.values()) <= self.left
+        if self.is_exhaustive:
             return self._enumerate()
         self._evolve(seed, reserve=math.ceil(self.left * _FINAL_SHARE))
         while (ranked := self._ranked_by_surface()) and self.left and self.spaces[ranked[0].loader].sizes:
             self._try([GridPoint(ranked[0].loader, self._surface(ranked[0].loader).most_promising())])
+            self.dropped.pop(ranked[0].loader, None)  # it may have come to lead after all
         return ranked
+
+    def contenders(self) -> list[str]:
+        """The loaders that work and were not dropped, best first."""
+        return list(dict.fromkeys(one.loader for one in self._ranked_by_surface() if one.loader not in self.dropped))
 
     def _enumerate(self) -> list[GridPoint]:
         everything = (
@@ -171,22 +187,45 @@ class Search:
             for name, space in self.spaces.items()
             if space.sizes
         }
-        racing = self._still_in(list(strategies), _CUT_AT_DEFAULTS)
+        racing = self._screen(strategies) if len(self.spaces) > 1 else list(strategies)
         while racing:
             generations = (self.left - reserve) // max(population(len(self.spaces[name].sizes)) for name in racing)
-            if generations < 1:
-                break
-            racing = racing[: max(1, generations // 2)]  # each deserves two generations
-            for name in racing:
-                space, strategy = self.spaces[name], strategies[name]
-                strategy = strategy.after(self._try([GridPoint(name, space.nearest(x)) for x in strategy.candidates()]))
-                strategies[name] = replace(strategy, mean=strategy.mean.clip(0, 1))
-            racing = self._still_in(racing, _CUT)
+            racing = racing[: max(0, generations)]
+            self._try_generation({name: self._candidates(name, strategies[name]) for name in racing}, strategies)
+            racing = self._still_in(racing)
 
-    def _still_in(self, loaders: Sequence[str], cut: float) -> list[str]:
+    def _screen(self, strategies: dict[str, Strategy]) -> list[str]:
+        """Gives every loader an equal part of up to half the budget. Returns those to search further, best first."""
+        loaders = len(self.spaces)
+        each = min(max(_FEWEST_FURTHER, self.left // 2 // loaders), self.left // loaders)
+        # A loader with a single setting has that measured again.
+        candidates = {name: [GridPoint(name, ())] * _FEWEST_FURTHER for name in self.spaces}
+        candidates |= {name: self._candidates(name, strategy) for name, strategy in strategies.items()}
+        self._try_generation({name: own[:each] for name, own in candidates.items()}, strategies)
+        kept = self._still_in(list(self.spaces)) if each >= _FEWEST_FURTHER else []
+        return [name for name in kept if name in strategies]
+
+    def _candidates(self, loader: str, strategy: Strategy) -> list[GridPoint]:
+        return [GridPoint(loader, self.spaces[loader].nearest(point)) for point in strategy.candidates()]
+
+    def _try_generation(self, candidates: Mapping[str, Sequence[GridPoint]], strategies: dict[str, Strategy]) -> None:
+        """The loaders take turns, so that they meet the same noise. Only a whole generation advances a strategy."""
+        settings = [setting for turn in zip_longest(*candidates.values()) for setting in turn if setting]
+        found = list(zip(settings, self._try(settings), strict=True))
+        for name, strategy in strategies.items():
+            scores = [score for setting, score in found if setting.loader == name]
+            if len(scores) == population(len(strategy.mean)):
+                moved = strategy.after(scores)
+                strategies[name] = replace(moved, mean=moved.mean.clip(0, 1))
+
+    def _still_in(self, loaders: Sequence[str]) -> list[str]:
+        """Drops those that are far behind, and returns the others, best first."""
         best = {name: max(self._score(one) for one in self.scores if one.loader == name) for name in self.spaces}
-        close = (name for name in loaders if best[name] >= max(best.values()) + cut)
-        return sorted(close, key=lambda name: -best[name])
+        leader = max(best, key=best.__getitem__)
+        for name in loaders:
+            if best[name] < best[leader] + math.log(KEPT_SHARE):
+                self.dropped[name] = Dropped(math.exp(best[name] - best[leader]), leader)
+        return sorted((name for name in loaders if name not in self.dropped), key=lambda name: -best[name])
 
     def _try(self, settings: Sequence[GridPoint]) -> Sequence[float]:
         scores = self._measure(settings) if settings else []

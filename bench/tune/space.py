@@ -22,11 +22,11 @@ _WORKERS = sorted({0, *(base * 2**power for base in (1, 3) for power in range(9)
 
 @dataclass(frozen=True)
 class Axes:
-    """One loader's. Values are in order, and spaced as they should be searched: 1, 2, 4, 8 is a log scale."""
+    """The keys to search for one loader. Values are in order, and evenly spaced for the search, as 1, 2, 4, 8."""
 
     defaults: Config
     values: Mapping[str, Sequence[Any]]
-    optimisations: tuple[str, ...] = ()  # those of the keys that nobody asked for, and that may not apply
+    optimisations: tuple[str, ...] = ()  # the keys that were added unasked, and may not apply
 
     @property
     def space(self) -> Space:
@@ -81,7 +81,7 @@ def read_baseline(
     _require_one_workload(typed, "type it without tune.baseline", pipeline)
     if several := [key for key, values in typed.items() if len(values) > 1]:
         raise UsageError(f"tune.baseline.{several[0]} is your present setting: give it one value.")
-    # With the others beside it, since a held knob may be theirs alone.
+    # The searched loaders are expanded too, or a knob that only they have would be refused as unknown.
     everyone = [f"loader={','.join([str(loader), *loaders])}" for loader in typed.get("loader", [])]
     configs, _ = expand([*_held(overrides, groups), *own, *everyone], True, groups)
     if strays := [key for key in typed if key not in configs[0].keys()]:  # noqa: SIM118
@@ -98,7 +98,7 @@ def _require_one_workload(keys: Iterable[str], remedy: str, pipeline: bool) -> N
 
 
 def _held(overrides: Sequence[str], groups: Groups) -> list[str]:
-    """A user's own knob has no default that we know of, so its first value stands for one."""
+    """The overrides that the search keeps fixed. A user's own knob has no default, so its first value serves."""
     typed = parse(overrides, True, groups.options)
     swept = {key: values for key, values in typed.items() if values[1:] and key != "loader"}
     held = [override for override in overrides if override.partition("=")[0].strip().lstrip("+") not in swept]

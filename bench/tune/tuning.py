@@ -12,6 +12,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from loaderbench.config.rules import for_verifying
+from loaderbench.datasets.prepared import Prepared
+from loaderbench.datasets.schema import Schema
 from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.speeds import Speeds
@@ -37,7 +39,7 @@ _VERIFIED_SAMPLES = 5000  # three audited epochs of a large dataset would take l
 _BETWEEN_TRIALS_S = 0.4
 _SHUFFLE_KEPT = 0.75  # of the baseline's quality, which varies a little with the workers and the length of a trial
 _OPTIMISATION_ROUNDS = 2
-_HEAT_SIZE = 11  # and the anchor
+_ROUND_SIZE = 11  # settings in a round, beside the anchor
 
 
 @dataclass(frozen=True)
@@ -62,20 +64,26 @@ class Challenge:
         return self.speeds.over(self.baseline) if self.speeds and self.baseline else None
 
     @property
-    def is_better(self) -> bool:
+    def is_preferred(self) -> bool:
+        """Whether to take it, which is no claim that it is faster: only `gain.verdict` says that.
+
+        A race may end inconclusive, and best.yaml must hold something. The higher reading is then the better bet.
+        """
         return bool(self.speeds) and (self.gain is None or self.gain.value > MARGIN)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tuned:
     baseline: Config
     is_users_baseline: bool
     winner: Config | None  # None if no setting worked, fitted in memory and passed `verify`
     challenges: list[Challenge]
     searched: list[TrialRow]
+    search: Search
     left_out: int  # settings with no room for a steady window
-    least_shuffle: float = 0.0  # the quality below which a setting could not win
-    pixel_difference: float | None = None  # of the winner, as `verify` found it
+    least_shuffle: float  # the quality below which a setting could not win
+    pixel_difference: float | None  # of the winner, as `verify` found it
+    schema: Schema | None  # of the data; None for a user's own loader
 
     @property
     def deciding(self) -> Challenge | None:
@@ -111,13 +119,15 @@ class Tuning:
         self.axes = axes = {name: own.that_apply(self._plan) for name, own in axes.items()}
         settings = [GridPoint(name, at) for name, own in axes.items() for at in product(*map(range, own.space.sizes))]
         plans = self._plan_all([self.baseline, *(axes[name].at(at) for name, at in settings)])
-        # A few settings with queues too deep for the data are left out, lest all be timed in short epochs.
+        # If only a few settings have queues too deep for the data, they are left out, so the rest keep their windows.
         starts = [GridPoint(name, own.space.default) for name, own in axes.items()]
         short = [isinstance(plan, RunnablePlan) and plan.lacks_room for plan in plans]
         if short[0] or any(short[1 + settings.index(start)] for start in starts) or fmean(short) > 0.5:
             plans = timed_alike(plans)
         self._baseline_plan, self._plans = plans[0], dict(zip(settings, plans[1:], strict=True))
-        self._anchor, self._anchor_score = starts[0], FAILED
+        runs = {one.loader for one, plan in self._plans.items() if isinstance(plan, RunnablePlan)}
+        self._refused = [start for start in starts if start.loader not in runs]
+        self._anchor, self._anchor_score = min(starts, key=self._refused.__contains__), FAILED
         self._name = namer(plans)
 
     def _plan(self, config: Config) -> Plan:
@@ -134,7 +144,7 @@ class Tuning:
         return [change for change in acting if isinstance(self._changed(plan, change), RunnablePlan)]
 
     def _smaller_copy(self, config: Config) -> KeyChanges:
-        """The search runs on it: trials are shorter there, and the best settings may be others."""
+        """The change that stores smaller images, if any. The search uses it, as it may favour other settings."""
         optimisations = self._pixel_optimisations(self._plan(config))
         return next((change for change in optimisations if all(key.startswith("dataset.") for key in change)), {})
 
@@ -150,7 +160,9 @@ class Tuning:
         if not is_searched and self._least_shuffle is None and self._may_shuffle_worse():
             trial = trial_of("run", self._baseline_plan, 0)
             self._keep_shuffle_of(self._sweep.run([trial], folder, launcher, self._name))
-        spaces = {name: own.space for name, own in self.axes.items()}
+        if self._refused:  # a loader that cannot run here gets one row that says why, and no share of the budget
+            self._try([self._plans[start] for start in self._refused])
+        spaces = {name: own.space for name, own in self.axes.items() if name not in dict(self._refused)}
         search = Search(spaces, self._scores, self.budget.trials, allowed)
         found = (self._without_idle_prefetch(setting) for setting in search.run(self.baseline.seed))
         ranked = [self._plans[setting] for setting in dict.fromkeys(found)]
@@ -159,10 +171,19 @@ class Tuning:
             ranked = [self._changed(plan, own) for plan in ranked]
             ranked = [*self._with_pixel_optimisation(ranked[0]), *ranked]
         winner, challenges = self._choose(ranked)
-        left_out = sum(plan.lacks_room for plan in self._plans.values())
-        least = self._least_shuffle or 0.0
-        price = self._differences.get(winner.id) if winner else None
-        return Tuned(self.baseline, self._is_users_baseline, winner, challenges, self._searched, left_out, least, price)
+        samples = next(filter(None, (plan.samples for plan in self._plans.values())), None)
+        return Tuned(
+            baseline=self.baseline,
+            is_users_baseline=self._is_users_baseline,
+            winner=winner,
+            challenges=challenges,
+            searched=self._searched,
+            search=search,
+            left_out=sum(plan.lacks_room for plan in self._plans.values()),
+            least_shuffle=self._least_shuffle or 0.0,
+            pixel_difference=self._differences.get(winner.id) if winner else None,
+            schema=Prepared.open(samples.folder).manifest.schema if samples else None,
+        )
 
     def counts(self, row: TrialRow) -> bool:
         return self._fits(row) and self._shuffles_enough(row)
@@ -196,25 +217,25 @@ class Tuning:
             self._least_shuffle = _SHUFFLE_KEPT * min(known)
 
     def _scores(self, settings: Sequence[GridPoint]) -> list[float]:
-        """Each heat has the same anchor in it, and scores are taken against that, so the machine's drift cancels."""
+        """Every round includes one fixed setting, the anchor. Scores are relative to it, so that drift cancels."""
         runnable = [setting for setting in settings if not self._plans[setting].lacks_room]
         spare = self.budget.trials - len(self._searched) - len(runnable)
         scores = []
-        for start in range(0, len(runnable), _HEAT_SIZE):
-            heat = runnable[start : start + _HEAT_SIZE]
-            wants_anchor = self._anchor_score > FAILED and self._anchor not in heat and not self._launcher
-            tried = [*heat, self._anchor] if wants_anchor and spare > 0 else heat
-            spare -= len(tried) - len(heat)
+        for start in range(0, len(runnable), _ROUND_SIZE):
+            part = runnable[start : start + _ROUND_SIZE]
+            wants_anchor = self._anchor_score > FAILED and self._anchor not in part and not self._launcher
+            tried = [*part, self._anchor] if wants_anchor and spare > 0 else part
+            spare -= len(tried) - len(part)
             found = self._try([self._plans[setting] for setting in tried])
             anchor = found[tried.index(self._anchor)] if self._anchor in tried else FAILED
             self._anchor_score = anchor if self._anchor_score == FAILED else self._anchor_score
             drift = anchor - self._anchor_score if anchor > FAILED and not self._launcher else 0
-            scores += [score - drift for score in found[: len(heat)]]
+            scores += [score - drift for score in found[: len(part)]]
         in_order = iter(scores)
         return [FAILED if self._plans[setting].lacks_room else next(in_order) for setting in settings]
 
     def _with_pixel_optimisation(self, leader: Plan) -> list[Plan]:
-        """The best of them, if any gains. They come last, so that no pixel is paid for what a setting could do."""
+        """The leader with the best such optimisation, if one gains. Tried last, as settings cost no quality."""
         plans = [self._changed(leader, change) for change in self._pixel_optimisations(leader)]
         if not plans:
             return []
@@ -239,12 +260,12 @@ class Tuning:
         while waiting and len(challenges) < _MOST_CHALLENGERS:
             plan = waiting.pop(0)
             challenges.append(challenge := self._challenge(plan, 1000 * (len(challenges) + 1)))
-            if challenge.is_better and not self._passes_verify(plan):
+            if challenge.is_preferred and not self._passes_verify(plan):
                 continue
-            winners += [challenge] if challenge.is_better else []
+            winners += [challenge] if challenge.is_preferred else []
             if challenge.speeds and challenge.speeds.correction.factor >= 1:
                 break
-            # The search was misled about this setting, and so probably about its loader's others.
+            # The short windows misled the search about this setting, and probably about its loader's other ones.
             waiting.sort(key=lambda other: other.config.loader.name == plan.config.loader.name)
         if winners:
             return max(winners, key=lambda one: one.gain.value if one.gain else 0).config, challenges
@@ -252,7 +273,7 @@ class Tuning:
         return self.baseline if works and self._passes_verify(self._baseline_plan) else None, challenges
 
     def _challenge(self, plan: Plan, seed_shift: int) -> Challenge:
-        """Its scores were chosen for being high. Another seed keeps the fresh ones apart from them in the report."""
+        """Races it afresh, since it was picked for high scores. Another seed keeps the report from pooling the two."""
         pair = [_reseeded(one, seed_shift) for one in (plan, self._baseline_plan)]
         race = Race(pair, self._sweep, self._folder, self._launcher, as_one_race=True)
         race.run()
@@ -270,7 +291,7 @@ class Tuning:
         if "pixel_difference" in row:
             self._differences[plan.config.id] = row["pixel_difference"]
         if plan.samples is None and self._least_shuffle is None and row.get("shuffle_quality", 1) < 1:
-            # Of a user's own loader, only a whole epoch tells.
+            # The shuffle quality of a user's own loader is known only from `verify`.
             self._keep_shuffle_of([self._verify(self._baseline_plan, "the baseline")])
         is_shuffled = plan.samples is not None or self._shuffles_enough(row)  # a library is verified on fewer samples
         return row["status"] in ("ok", "unsupported") and is_shuffled  # a user's loader may have no ids to verify
@@ -287,6 +308,8 @@ def _reseeded(plan: Plan, shift: int) -> Plan:
 
 def _on_fewer_samples(plan: Plan) -> Config:
     config = plan.config
-    if not plan.samples or plan.samples.per_epoch <= _VERIFIED_SAMPLES or config.filter != "none":  # it may keep none
+    if (
+        not plan.samples or plan.samples.per_epoch <= _VERIFIED_SAMPLES or config.filter != "none"
+    ):  # a filter might keep none of a sample
         return config
     return config.with_keys({"dataset.samples": _VERIFIED_SAMPLES})

@@ -8,6 +8,7 @@ import yaml
 from commands import BROKEN, rows_of
 from loaderbench.config.groups import Groups
 from loaderbench.diagnose.ablation import Feeding
+from loaderbench.diagnose.output import feeding_in_words
 from loaderbench.results.speeds import Speeds
 from loaderbench.sweep.plan import plan_all
 from loaderbench.tune.space import read_axes
@@ -57,10 +58,11 @@ def test_diagnose_measures_its_remedies(command, photos, tmp_path, monkeypatch):
 def test_accelerators_are_counted_by_the_loaders_speed_and_by_its_cost():
     loader = Speeds([{"samples_per_s": 1800, "cpu_s": 2.0, "total_samples": 1000}])
     feeding = Feeding.of(loader, step_samples_per_s=2000, ranks=2, cores=18)
-    assert (feeding.as_set, feeding.at_most) == pytest.approx((2, 10))
+    assert (feeding.as_set, feeding.at_most, feeding.cores_each.value) == pytest.approx((2, 10, 1.8))
+    assert "needs 1.80 cores for loading; this host has 18" in feeding_in_words(feeding)
 
 
 def test_tune_counts_the_accelerators_that_its_winner_feeds(command):
     keys = "gpus=0 dataset.samples=16 dataset.image_size=16 workers=0 batch_size=8 protocol.seconds=0.05 repeats=1"
     done = command(f"tune {keys} {HELD} model=emulated model.step_ms=2 out=out")
-    assert "such accelerators 90% busy" in " ".join(done.stdout.split())
+    assert "To stay 90% busy, each accelerator needs" in " ".join(done.stdout.split())

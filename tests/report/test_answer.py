@@ -139,7 +139,8 @@ def test_a_run_s_report_opens_with_the_takeaway_and_its_chart(tmp_path, no_galle
     assert "- **MinIO**: The lead changes: b " in markdown
     assert page.index('class="takeaway"') < page.index("Ranking by speed") < page.index("<h3>MinIO</h3>")
     assert ("paired by round" in page) == bool(heat)
-    assert "inconclusive" not in markdown + page[page.index("<body>") : page.index('id="table"')]
+    for text in (markdown, page[page.index("<body>") : page.index('id="table"')]):
+        assert ("inconclusive" in text, "undecided" in text) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_a_search_s_single_trials_get_no_figures_that_could_name_another_winner(
     (folder / "figures").mkdir()
     (folder / "figures" / "wait_tail.png").touch()
     main([str(folder)])
-    assert {file.stem for file in (folder / "figures").iterdir()} == {"diagnose-ablation", "tune-search"}
+    assert {file.stem for file in (folder / "figures").iterdir()} == {"diagnose-ladder", "tune-search"}
 
 
 def test_beside_a_plain_run_a_diagnosis_does_not_hide_the_ranking(tmp_path):
@@ -183,7 +184,8 @@ def test_ranking_csv_has_a_row_for_each_entry_and_no_formula(tmp_path):
     save_rankings(overview.rankings, tmp_path / "ranking.csv")
     first, second, alone = rows_of(tmp_path, "ranking.csv")
     columns = "workload place config_id loader samples_per_s ratio ratio_low ratio_high verdict label"
-    assert " ".join(first) == f"{columns} overruled_by window_samples_per_s unit units_per_s padding_share"
+    columns += " overruled_by window_samples_per_s unit units_per_s padding_share later_epochs_samples_per_s"
+    assert " ".join(first) == columns
     assert (first["loader"], first["place"], first["verdict"]) == ("'=cmd", "1", "fastest")
     assert (float(first["ratio"]), float(second["samples_per_s"]), second["verdict"]) == (1, 100, "slower")
     assert float(second["ratio_low"]) < float(second["ratio"]) == 0.5 < float(second["ratio_high"])

@@ -43,8 +43,10 @@ def style():
 
 def test_every_figure_of_13_loaders_has_all_its_text_inside_and_apart(tmp_path):
     rows = study(repeats=2, **{"dataset.path": "/data/" + "W" * 70})
+    epochs = {"first_epoch_samples_per_s": 100.0, "later_epochs_samples_per_s": 900.0}
+    rows = [row | epochs if row["storage"] != "local" else row for row in rows]
     charts = charts_of(tmp_path, [row | {"shuffle_quality": 1 if len(row["loader"]) % 2 else 0.08} for row in rows])
-    assert len(charts) == 17
+    assert len(charts) == 18
     assert not charts.pop("speed_by_padding")  # which images do not have
     for kind, (chart, *_) in charts.items():
         figure = drawn(chart)

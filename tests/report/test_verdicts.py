@@ -74,7 +74,7 @@ def test_what_is_inconclusive_comes_with_what_would_decide_it(said, noise, cells
         rounds("a", 1000, cells=cells) + rounds("b", 970, noise, cells=cells) + rounds("c", 100, 0.01, cells=cells)
     )
     assert words in text
-    assert "inconclusive" not in text
+    assert ("inconclusive" in text, "undecided" in text) == (True, False)
 
 
 def test_more_rounds_are_not_advised_where_the_long_run_is_what_is_uncertain(said):

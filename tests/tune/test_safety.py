@@ -8,7 +8,7 @@ import yaml
 from commands import BROKEN
 from loaderbench.config.expand import config_from_keys
 from loaderbench.config.groups import Groups
-from loaderbench.tune.output import snippet
+from loaderbench.tune.winner import snippet
 
 BUYS_SPEED = (
     f"loader=custom loader.factory={BROKEN.with_name('resumed_loaders.py')}:quicker_in_blocks +loader.blocks=1,40"

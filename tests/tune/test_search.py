@@ -1,10 +1,11 @@
 import math
+from collections import Counter
 
 import pytest
 
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
-from loaderbench.tune.search import FAILED, GridPoint, Search, Space
+from loaderbench.tune.search import FAILED, GridPoint, Search, Space, population
 from loaderbench.tune.space import read_axes
 
 LARGE = Space((9, 9, 9), (1, 1, 1))
@@ -37,12 +38,44 @@ def test_a_small_space_is_enumerated():
     assert ranked[0] == GridPoint("a", (2, 3))
 
 
-def test_a_clear_loser_gets_one_trial():
-    ranked, tried = searched(
-        {"slow": LARGE, "fast": LARGE}, lambda one: hill(one) - math.log(3) * (one.loader == "slow"), 48
-    )
-    assert [one.loader for one in tried].count("slow") == 1
-    assert ranked[0].loader == "fast"
+def test_a_clear_loser_is_dropped_after_one_generation():
+    def score(one):
+        return hill(one) - math.log(3) * (one.loader == "slow")
+
+    search = Search({"slow": LARGE, "fast": LARGE}, lambda settings: list(map(score, settings)), 48)
+    assert search.run(seed=0)[0].loader == "fast"
+    assert sum(len(scores) for one, scores in search.scores.items() if one.loader == "slow") == 1 + population(3)
+    assert search.dropped == {"slow": (pytest.approx(1 / 3), "fast")}
+    assert search.contenders() == ["fast"]
+
+
+@pytest.mark.parametrize("at_defaults", [math.log(0.2), FAILED])
+@pytest.mark.parametrize("trials", [8, 33, 48])
+def test_one_bad_trial_at_its_defaults_does_not_rule_a_loader_out(at_defaults, trials):
+    def score(one):
+        of_b = at_defaults if one.positions == LARGE.default else math.log(2)
+        return hill(one) + (of_b if one.loader == "b" else 0)
+
+    ranked, tried = searched({"a": LARGE, "b": LARGE}, score, trials)
+    assert (ranked[0].loader, len(tried)) == ("b", trials)
+
+
+@pytest.mark.parametrize(("loaders", "trials", "least"), [(2, 33, 8), (4, 24, 3), (4, 48, 6), (15, 48, 3)])
+def test_equal_loaders_all_get_their_share_of_the_trials(loaders, trials, least):
+    _, tried = searched({str(name): LARGE for name in range(loaders)}, hill, trials)
+    assert len(tried) == trials
+    assert min(Counter(one.loader for one in tried).values()) >= least
+
+
+def test_a_loader_with_one_setting_is_measured_again():
+    _, tried = searched({"a": LARGE, "b": Space((), ())}, lambda one: -(one.loader == "b"), 24)
+    assert tried.count(GridPoint("b", ())) == 3
+
+
+def test_no_loader_is_dropped_for_a_single_trial():
+    search = Search({"a": LARGE, "b": LARGE}, lambda settings: [-(one.loader == "b") for one in settings], 3)
+    search.run(seed=0)
+    assert (search.dropped, search.contenders()) == ({}, ["a", "b"])
 
 
 def test_failures_rank_last():

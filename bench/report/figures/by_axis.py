@@ -235,6 +235,8 @@ def _time_or_speed(panel: Panel, names: ConfigNames, axis: Axis, of_time: str, o
         series, variants, note = _against_base(panel, names, axis)
         return _chart(of_speed, panel, names, bars(series, variants, speed_label(panel.fixed)), note)
     series, variants, note = _against_base(panel, names, axis, "total_s")
+    if any(each.has_epochs_apart or each.has_epochs_pooled for each in panel.members):
+        note += " A time covers all epochs, so it includes what a library gains from its cache."
     return _chart(of_time, panel, names, bars(series, variants, "Total time, with start-up (s)"), note)
 
 
@@ -248,7 +250,7 @@ def _against_base(
     """Bars of `column`, by default the speed, each labelled with its change from the axis's base."""
 
     def mark(line: Sequence[Configuration], configuration: Configuration) -> Mark:
-        if not (sample := configuration.sample(column or configuration.speed_column)):
+        if not (sample := configuration.sample(column) if column else configuration.speed):
             return Mark(None, "not measured")
         base = next((each for each in line if axis.is_base(each.keys)), configuration)
         text = amount(sample.interval.value) + (" s" if column == "total_s" else "")

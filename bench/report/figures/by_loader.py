@@ -49,6 +49,22 @@ def ranked_speeds(ranking: Ranking) -> Chart:
     )
 
 
+def first_and_later_epochs(ranking: Ranking) -> Chart | None:
+    variants = ["first epoch", "later epochs"]
+
+    def marks(configuration: Configuration) -> dict[str, Mark]:
+        if not (configuration.speed and configuration.later_speed):
+            return {}
+        speeds = configuration.speed.interval, configuration.later_speed.interval
+        return {name: Mark(speed, f"{amount(speed.value)}/s") for name, speed in zip(variants, speeds, strict=True)}
+
+    if not (series := _series(ranking, marks)):
+        return None
+    note = f"{INTERVALS} The ranking goes by the first epoch. A cache serves later ones only if the data fits in it."
+    plot = bars(series, variants, speed_label(ranking.entries[0].configuration.keys))
+    return _chart("The first epoch against later ones", ranking, series, note, plot)
+
+
 def where_time_goes(ranking: Ranking) -> Chart | None:
     def marks(configuration: Configuration) -> dict[str, Mark]:
         total, mean = configuration.sample("total_s"), configuration.mean("total_s")

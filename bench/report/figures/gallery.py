@@ -89,6 +89,7 @@ def choose_charts(
         "speed_by_filter": along(BY_FILTER.keys, by_axis.filtered_and_unfiltered),
         "speed_by_padding": along(BY_PADDING.keys, by_axis.padded_bucketed_and_packed),
         "time_by_storage": along(BY_STORAGE.keys, by_axis.time_by_storage),
+        "first_and_later_epochs": across(by_loader.first_and_later_epochs, most=3),
         "validation_time_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_time),
         "padding_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_padding),
         "where_time_goes": across(by_loader.where_time_goes, most=2),
