@@ -7,7 +7,7 @@ from own_code import Batches
 from simulated_loaders import Clock
 
 _clock = Clock()
-loaderbench.trial.run.own_clock = lambda shared: _clock
+loaderbench.trial.run.trial_clock = lambda shared: _clock
 
 
 def quicker_with_workers(spec):
