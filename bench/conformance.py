@@ -19,24 +19,36 @@ from loaderbench.errors import Unavailable
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
-from loaderbench.sweep.plan import RefusedPlan, in_rounds
+from loaderbench.sweep.plan import RefusedPlan, Trial, in_rounds
 from loaderbench.sweep.sweep import Sweep
 
 __all__ = ["PARTS", "check"]
 
 PARTS = ("basics", "corners", "ranks", "remote")
 
-_COMMON = {"gpus": 0, "batch_size": 8, "loader.shard_size": 17, "loader.jit_cache": True, "protocol": "epochs"}
+_COMMON = {"gpus": 0, "batch_size": 8, "loader.jit_cache": True, "protocol": "epochs"}
 _COMMON |= {"loader.spawn_workers": False}  # each would import torch anew
+_SMALL_SHARDS = {"loader.shard_size": 17}  # for a library that does not size its shards by itself
+_RESTART_TASK = "loaderbench.api.restart_check:run"
+_RESTART_BATCH_SIZE = 2  # so that the smallest case has room for two restarts
 
 
 def check(
     loader: str, parts: Sequence[str] = PARTS, folder: Path | None = None, modalities: Sequence[str] = tuple(MODALITIES)
 ) -> list[str]:
-    """A line for each case that went wrong, in those of the `modalities` that the adapter declares.
+    """Run `verify` over all that an adapter declares, and restart its `open_loader` in a few of those cases.
 
-    Raises `Unavailable` if the library is missing, or MinIO for `remote`, or a modality's extra. Data, results and logs
-    are kept in `folder`, if one is given.
+    Args:
+        loader: The adapter's name, as in `loader=NAME`.
+        parts: Which of `PARTS` to run.
+        folder: Where to keep the data, results and logs. By default they are removed.
+        modalities: Which to run, of those that the adapter declares.
+
+    Returns:
+        A line for each case that went wrong.
+
+    Raises:
+        Unavailable: If the library is missing, or MinIO for `remote`, or a modality's extra.
     """
     with tempfile.TemporaryDirectory(prefix="loaderbench-") as temporary:
         folder = (folder or Path(temporary)).resolve()
@@ -58,7 +70,8 @@ def _failures(loader: str, cases: Sequence[Case], folder: Path) -> Iterator[str]
     knobs = {f"loader.{knob}" for knob in groups.knobs("loader", loader)}
     can = find_adapter(loader).supports
     common = _COMMON | {"loader": loader, "storage": "local" if can.local else "minio"}
-    if not can.remote:  # some modalities try ranks and MinIO in one case, of which the ranks remain
+    common |= {} if "loader.shard_mb" in knobs else _SMALL_SHARDS
+    if not can.remote:  # a case that tries both ranks and MinIO still tries the ranks
         cases = [replace(one, keys={**one.keys, "storage": "local"}) if "ranks" in one.keys else one for one in cases]
     asked = [
         {
@@ -75,13 +88,32 @@ def _failures(loader: str, cases: Sequence[Case], folder: Path) -> Iterator[str]
         plans = sweep.plan([config_from_keys(keys, groups) for keys in asked])
         trials = [in_rounds(case.command, [plan], 1)[0] for case, plan in zip(cases, plans, strict=True)]
         rows = sweep.run(trials, results)
+        passed = [(case, trial) for case, trial, row in zip(cases, trials, rows, strict=True) if row["status"] == "ok"]
+        yield from _restart_failures(sweep, passed if can.subsets else [])
     for case, plan, row in zip(cases, plans, rows, strict=True):
         if row["status"] == "unavailable":
             raise Unavailable(row["message"])
         may_decline = case.may_decline or isinstance(plan, RefusedPlan)
         if row["status"] != "ok" and not (row["status"] == "unsupported" and may_decline):
-            keys = " ".join(f"{key}={value}" for key, value in case.keys.items())
-            yield f"{case.command} {keys}: {row['status']}: {row['message']} (trial {row['trial_id']})"
+            yield f"{case.command} {_typed(case)}: {row['status']}: {row['message']} (trial {row['trial_id']})"
+
+
+def _restart_failures(sweep: Sweep, passed: Sequence[tuple[Case, Trial]]) -> Iterator[str]:
+    """Restarts the first case, those with bucketing, and each modality's last, which has ranks and remote storage."""
+    trains = [
+        (case, trial) for case, trial in passed if trial.command == "verify" and trial.plan.config.phase == "train"
+    ]
+    last_by_unit = {trial.plan.unit: case for case, trial in trains}
+    for number, (case, trial) in enumerate(trains):
+        if number == 0 or trial.plan.config.bucketing or case is last_by_unit[trial.plan.unit]:
+            plan = replace(trial.plan, config=replace(trial.plan.config, batch_size=_RESTART_BATCH_SIZE))
+            outcome = sweep.runner.run(replace(trial, plan=plan, task=_RESTART_TASK, audits_resume=False))
+            if outcome.status != "ok":
+                yield f"open_loader {_typed(case)}: {outcome.status}: {outcome.message}"
+
+
+def _typed(case: Case) -> str:
+    return " ".join(f"{key}={value}" for key, value in case.keys.items())
 
 
 def _main() -> int:

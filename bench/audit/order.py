@@ -16,7 +16,7 @@ from loaderbench.timing.loop import Epoch
 
 @dataclass
 class IdAudit:
-    """Counts over all epochs. None means that it could not be told."""
+    """Counts over all epochs. None means unknown."""
 
     duplicates: int | None = None
     missing: int | None = None
@@ -29,7 +29,7 @@ class IdAudit:
 
 
 def with_way_out(problems: list[str], switch: str) -> list[str]:
-    """For a user's own loader, whose ids may be in order for all that."""
+    """Add how to switch the audit off, since the ids of a user's own loader may repeat on purpose."""
     way_out = (
         "The audit takes a batch's `id` entry to name each sample once an epoch. If yours means something else, "
         f"or samples are drawn with replacement, set {switch}."
@@ -38,7 +38,7 @@ def with_way_out(problems: list[str], switch: str) -> list[str]:
 
 
 def empty_batches(ranks: Sequence[Sequence[Epoch]]) -> list[CodedWarning]:
-    """A warning, if there were any."""
+    """A warning that counts the empty batches, if there were any."""
     empty = sum(epoch.empty for epochs in ranks for epoch in epochs)
     batches = sum(len(epoch) + len(epoch.skipped_ids) for epochs in ranks for epoch in epochs)
     text = f"{empty} of {batches} batches were empty or None: their time counts, and they got no step."
@@ -54,7 +54,7 @@ def audit_ids(
 ) -> IdAudit:
     """Audit every rank's epochs together. `evening_out` is what the library may drop and repeat in an epoch.
 
-    With nothing `expected`, a sample is missing if a whole epoch has fewer than another had.
+    If the `expected` ids are unknown, the whole epoch with most distinct ids stands in for them.
     """
     passes = list(zip(*ranks, strict=True))
     audit = IdAudit(dropped=sum(epoch.dropped for epochs in ranks for epoch in epochs))
@@ -63,7 +63,7 @@ def audit_ids(
     delivered = [joined_ids(ids for epoch in epochs for ids in epoch.ids + epoch.skipped_ids) for epochs in passes]
     distinct = [np.unique(ids) for ids in delivered]
     may_drop, may_pad = evening_out
-    duplicates = missing = strangers = 0
+    duplicates = missing = unknown = 0
     for epochs, ids, unique in zip(passes, delivered, distinct, strict=True):
         counted = sum(int(epoch.table()["samples"].sum()) + epoch.skipped for epoch in epochs)
         if counted != len(ids) and not audit.problems:
@@ -72,22 +72,22 @@ def audit_ids(
         audit.padded += min(repeats, may_pad)
         duplicates += max(0, repeats - may_pad)
         outside = 0 if expected is None else int(np.isin(unique, expected, invert=True).sum())
-        strangers += outside
+        unknown += outside
         if is_whole(epochs):
             absent = (max(map(len, distinct)) if expected is None else len(expected)) - (len(unique) - outside)
             audit.dropped += min(absent, may_drop)
             missing += max(0, absent - may_drop)
     audit.duplicates = duplicates
     audit.missing = missing if any(map(is_whole, passes)) and (expected is not None or len(passes) > 1) else None
-    counts = {"repeated within an epoch": duplicates, "missing": missing, "outside the filter or dataset": strangers}
+    counts = {"repeated within an epoch": duplicates, "missing": missing, "outside the filter or dataset": unknown}
     audit.problems += [f"{count} samples were {what}." for what, count in counts.items() if count]
     return audit
 
 
 _FEWEST, _MOST = 16, 2**17  # samples; more would add time and no precision
 _EPOCHS = 3
-_CHANCE = 5  # standard deviations
-_ENOUGH_PAIRS = 100  # by chance, to tell that twice as many are no chance
+_CHANCE = 5  # standard deviations within which an excess of pairs counts as chance
+_ENOUGH_PAIRS = 100  # expected by chance; with fewer, even twice as many could be chance
 
 
 def shuffle_quality(orders: Sequence[Ints], samples: int) -> float | None:
@@ -97,12 +97,12 @@ def shuffle_quality(orders: Sequence[Ints], samples: int) -> float | None:
     cell, some also lie in one. The quality is the number that chance would give over the number found, at the width
     where that is lowest. An order may be just the beginning of its epoch.
     """
-    orders = list({order.tobytes(): order for order in orders}.values())  # a repeated one is no further evidence
+    orders = list({order.tobytes(): order for order in orders}.values())  # an order that repeats adds no evidence
     longest = max(map(len, orders), default=0)
     if longest < _FEWEST:
         return None
     quality, width, expected = 1.0, 2, 0.0
-    # A few samples of many meet only in cells that are wider than they are, however poor the shuffle.
+    # A short order from a large dataset has too few pairs in narrow cells, so go on to cells wider than the order.
     while width <= samples // 4 and (width <= longest or expected < _ENOUGH_PAIRS):
         chance = _pairs(samples, width) / _pairs(samples, samples)
         delivered = sum(_pairs(len(order), width) for order in orders)
@@ -115,7 +115,7 @@ def shuffle_quality(orders: Sequence[Ints], samples: int) -> float | None:
 
 
 def quality_of(ranks: Sequence[Sequence[Epoch]], stored: Ints | None) -> float | None:
-    """Of the order in which the ranks stepped together. If the `stored` ids are unknown, it takes a whole epoch."""
+    """The shuffle quality of all ranks' batches, step by step. Without the `stored` ids it needs a whole epoch."""
     passes = list(zip(*ranks, strict=True))
     if stored is None:
         whole = next(filter(is_whole, passes), ())
@@ -136,12 +136,13 @@ def _orders(passes: Sequence[Sequence[Epoch]]) -> Iterator[NDArray[Any]]:
 
 
 def _pairs(length: int, width: int) -> float:
-    """Those that share a cell."""
+    """The pairs of samples that share a cell, when `length` samples are cut into cells of `width`."""
     cells, rest = divmod(length, width)
     return (cells * width * (width - 1) + rest * (rest - 1)) / 2
 
 
 def _in_the_same_cells(order: Ints, width: int, samples: int) -> float:
+    """The pairs that share a cell both as delivered and as stored."""
     _, sizes = np.unique(np.arange(len(order)) // width * (samples + 1) + order // width, return_counts=True)
     return float((sizes * (sizes - 1)).sum() / 2)
 

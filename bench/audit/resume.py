@@ -8,33 +8,38 @@ from typing import Any
 from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.settings import Config
 
-HEAD = 200  # batches: on large data, a restart is near its epoch's end, and only so many of the next are read
-END = -1  # as a place to save at: once the epoch's iterator is exhausted
-LATER = -2  # the place within epoch 1
+HEAD = 200  # the batches of epoch 1 that are compared, so that the audit stays short on large data
 
-Batches = Sequence[Sequence[Any]]  # the ids of each
+# A state is filed under the number of batches after which it was saved, or under one of these.
+END = -1  # after epoch 0's iterator was exhausted
+LATER = -2  # within epoch 1
+
+Batches = Sequence[Sequence[Any]]  # the ids of each batch
 
 
 @dataclass(frozen=True)
 class Leg:
-    """What one set of fresh processes is to do: go through what is left of epoch 0, and into epoch 1."""
+    """One run in fresh processes, from a start or restart to a stop: the rest of epoch 0, and perhaps epoch 1."""
 
-    most: int  # batches, beyond which epoch 0 is taken to be endless
-    states: Sequence[bytes] | None = None  # to restore, by rank
-    saves: tuple[int, ...] = ()  # after so many of this leg's batches
-    goes_on: bool = False
-    saves_later: int = 0  # after so many batches of epoch 1
+    most: int  # the most batches to read of epoch 0, in case it is endless
+    states: Sequence[bytes] | None = None  # the states to restore first, by rank
+    saves: tuple[int, ...] = ()  # save a state after each of these numbers of batches
+    goes_on: bool = False  # whether to read the first `HEAD` batches of epoch 1
+    saves_later: int = 0  # save a state after this many batches of epoch 1
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the configuration
 
 
 @dataclass
-class Seen:
-    """By one rank."""
+class Delivery:
+    """The ids that one rank got in a leg, and the states that it saved."""
 
-    rest: list[list[Any]] = field(default_factory=list)
-    following: list[list[Any]] = field(default_factory=list)
+    rest: list[list[Any]] = field(default_factory=list)  # of epoch 0
+    following: list[list[Any]] = field(default_factory=list)  # of epoch 1
     states: dict[int, bytes] = field(default_factory=dict)
     first_batch_s: float = 0.0
+
+
+Seen = Delivery
 
 
 class LegFailed(Exception):
@@ -46,7 +51,7 @@ class _Fault:
     case: str
     lost: int = 0
     repeated: int = 0
-    uncounted: str = ""  # what it did, where that leaves unknown whether samples were lost
+    uncounted: str = ""  # what went wrong, where the lost and repeated samples could not be counted
 
     def __str__(self) -> str:
         counts = [f"{what} {count:,}" for what, count in (("lost", self.lost), ("repeated", self.repeated)) if count]
@@ -55,8 +60,8 @@ class _Fault:
 
 
 class ResumeAudit:
-    def __init__(self, run: Callable[[Leg], Sequence[Seen]], batches: int, config: Config) -> None:
-        """`batches` are those of an epoch, on the rank that has fewest."""
+    def __init__(self, run: Callable[[Leg], Sequence[Delivery]], batches: int, config: Config) -> None:
+        """`batches` is the length of an epoch on the rank that has the shortest."""
         self._run, self._batches, self._config = run, batches, config
         self._most = 3 * config.ranks * batches + HEAD
         self._faults: list[_Fault] = []
@@ -84,8 +89,8 @@ class ResumeAudit:
             self._on_two_ranks()
         self._conclude()
 
-    def _in_the_second_epoch(self, unbroken: Sequence[Seen], first: Sequence[Seen], stop: int) -> None:
-        """A count that is never reset, or an offset that outlives its epoch, is right in the first."""
+    def _in_the_second_epoch(self, unbroken: Sequence[Delivery], first: Sequence[Delivery], stop: int) -> None:
+        """Catches a count that is never reset, or an offset that outlives its epoch. Neither shows in epoch 0."""
         case = "restarted in the second epoch"
         if not all(LATER in rank.states for rank in first):  # that epoch was too short, which is a fault already
             return
@@ -95,11 +100,11 @@ class ResumeAudit:
             self._faults.append(_Fault(case, uncounted=f"failed ({failure})"))
             return
         pairs = zip(first, restored, strict=True)
-        found = [Seen(following=(done.following[:stop] + own.following)[:HEAD]) for done, own in pairs]
-        self._compare(case, [Seen(following=rank.following) for rank in unbroken], found)
+        found = [Delivery(following=(done.following[:stop] + own.following)[:HEAD]) for done, own in pairs]
+        self._compare(case, [Delivery(following=rank.following) for rank in unbroken], found)
 
-    def _with_other_workers(self, unbroken: Sequence[Seen], stop: int, again: int) -> None:
-        """The order may then differ. To refuse is no loss either."""
+    def _with_other_workers(self, unbroken: Sequence[Delivery], stop: int, again: int) -> None:
+        """With other workers the order may differ, and a loader that refuses to resume only gets a warning."""
         workers = self._config.workers + (-1 if self._config.workers > 1 else 1)
         how: dict[str, Any] = {"changes": {"workers": workers}}
         try:
@@ -120,7 +125,7 @@ class ResumeAudit:
         self._try("on two ranks", unbroken, [(unbroken, stop)], goes_on=True, changes=changes)
 
     def _try(
-        self, case: str, unbroken: Sequence[Seen], before: Sequence[tuple[Sequence[Seen], int]], **how: Any
+        self, case: str, unbroken: Sequence[Delivery], before: Sequence[tuple[Sequence[Delivery], int]], **how: Any
     ) -> None:
         try:
             if all(stop in rank.states for ranks, stop in before for rank in ranks):  # or its epoch was over by then
@@ -129,25 +134,27 @@ class ResumeAudit:
             self._faults.append(_Fault(case, uncounted=f"failed ({failure})"))
 
     def _restart(
-        self, case: str, unbroken: Sequence[Seen], before: Sequence[tuple[Sequence[Seen], int]], **how: Any
-    ) -> Sequence[Seen]:
+        self, case: str, unbroken: Sequence[Delivery], before: Sequence[tuple[Sequence[Delivery], int]], **how: Any
+    ) -> Sequence[Delivery]:
         """`before` has the legs that led here, each with the place where it is taken to have been stopped."""
         saved, place = before[-1]
         if not all(place in rank.states for rank in saved):
             raise LegFailed("its epoch was shorter this time.")
         leg = Leg(self._most, [rank.states[place] for rank in saved], **how)
         restored = self._run(leg)
-        expected, found = list[Seen](), list[Seen]()
+        expected, found = list[Delivery](), list[Delivery]()
         for number, (whole, own) in enumerate(zip(unbroken, restored, strict=True)):
             done = [ids for ranks, stop in before for ids in ranks[number].rest[: None if stop == END else stop]]
             if len(done) == len(whole.rest) and self._config.loader.name == "custom" and _went_on(whole, own):
-                own = Seen(following=own.rest[:HEAD])
-            expected.append(Seen(whole.rest, whole.following if leg.goes_on else []))
-            found.append(Seen(done + own.rest, own.following if leg.goes_on else []))
+                own = Delivery(following=own.rest[:HEAD])
+            expected.append(Delivery(whole.rest, whole.following if leg.goes_on else []))
+            found.append(Delivery(done + own.rest, own.following if leg.goes_on else []))
         self._compare(case, expected, found, in_order="workers" not in leg.changes)
         return restored
 
-    def _compare(self, case: str, expected: Sequence[Seen], found: Sequence[Seen], in_order: bool = True) -> None:
+    def _compare(
+        self, case: str, expected: Sequence[Delivery], found: Sequence[Delivery], in_order: bool = True
+    ) -> None:
         lost, repeated = _difference((rank.rest for rank in expected), (rank.rest for rank in found))
         following = [rank.following for rank in expected], [rank.following for rank in found]
         uncounted = ""
@@ -170,17 +177,18 @@ class ResumeAudit:
             self.warnings.insert(0, CodedWarning("lossy_resume", text))
 
 
-def _went_on(unbroken: Seen, restored: Seen) -> bool:
-    """With nothing left of an epoch, a user's loader may go straight to the next, if it does not then repeat that."""
+def _went_on(unbroken: Delivery, restored: Delivery) -> bool:
+    """Whether a loader that was restored at an epoch's end went straight on to the next, and delivered it once."""
     has_one_order = unbroken.rest[:HEAD] == unbroken.following
     return restored.rest[:HEAD] == unbroken.following and (has_one_order or restored.following != unbroken.following)
 
 
 def _stop_in(batches: int) -> int:
+    """Where to stop an epoch: after a third, or on large data near the end, so that each restart is short."""
     return max(batches // 3, batches - max(HEAD, batches // 10), 1)
 
 
 def _difference(expected: Iterable[Batches], found: Iterable[Batches]) -> tuple[int, int]:
-    """The samples that the ranks together had too seldom, and too often."""
+    """The numbers of samples that were lost and repeated, over all ranks."""
     due, had = (Counter(id for batches in ranks for ids in batches for id in ids) for ranks in (expected, found))
     return (due - had).total(), (had - due).total()

@@ -1,33 +1,34 @@
-"""The task that runs one leg of the resume audit, through the code that `open_loader` trains with."""
+"""The task that runs one leg of the resume audit. It shows how a loader resumes by its own means."""
 
 import pickle
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from loaderbench.audit.resume import END, HEAD, LATER, Seen
+from loaderbench.audit.resume import END, HEAD, LATER, Delivery
 from loaderbench.loaders.registry import Custom
 from loaderbench.timing.batches import joined_ids
 from loaderbench.trial import opening
 from loaderbench.trial.job import Outcome, TrialJob
-from loaderbench.trial.resumable import Resumable
-from loaderbench.trial.supervisor import RankContext
-from loaderbench.trial.under_test import Library, loader_under_test
+from loaderbench.trial.rank import RankContext
+from loaderbench.trial.resumable import ResumedByOwnState
 
 
 def run(job: TrialJob, context: RankContext) -> Outcome:
-    tested, leg, seen = loader_under_test(job, context), job.leg, Seen()
+    tested, leg, seen = opening.loader_under_test(job, context), job.leg, Delivery()
     assert leg is not None
     basic, began = tested.basic, time.monotonic()
     # Not every script seeds the global generators, so an order that is drawn from them must be in the state.
     opening.seed_rank(basic.seed + bool(leg.states), basic.rank)
-    if isinstance(tested, Library):
-        loader = Resumable.of_library(tested.adapter, opening.sharded(tested.spec, job.config), job.config, basic)
+    if isinstance(tested, opening.LibraryUnderTest):
+        config = replace(job.config, bucketing=None)  # which is our code, and not the library's
+        loader = ResumedByOwnState.of_library(tested.adapter, opening.sharded(tested.spec, config), config, basic)
         reader = tested.reader(loader)
     else:
         own = Custom().open(basic)
-        loader, reader = Resumable.of_custom(own, job.config, basic), tested.reader(own)
+        loader, reader = ResumedByOwnState.of_custom(own, job.config, basic, is_audited=True), tested.reader(own)
     context.cleanup.callback(loader.close)
     if leg.states:
         loader.load_state_dict(pickle.loads(leg.states[basic.rank if loader.state_is_per_rank else 0]))

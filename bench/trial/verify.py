@@ -13,16 +13,16 @@ from loaderbench.errors import Unsupported
 from loaderbench.timing.loop import Epoch, Loop, Step
 from loaderbench.timing.protocols import Method
 from loaderbench.trial.job import Outcome, TrialJob
-from loaderbench.trial.supervisor import RankContext
-from loaderbench.trial.under_test import Library, LoaderUnderTest, OwnLoader
+from loaderbench.trial.opening import CustomUnderTest, LibraryUnderTest, LoaderUnderTest
+from loaderbench.trial.rank import RankContext
 
-Ranks = list[list[Epoch]]
+EpochsByRank = list[list[Epoch]]
 
 
 def run(job: TrialJob, context: RankContext) -> Outcome:
     tested: LoaderUnderTest
     if job.data is None:
-        tested = OwnLoader(job, context)
+        tested = CustomUnderTest(job, context)
         if not tested.is_audited:
             raise Unsupported("With loader.audit=false there is nothing to verify.")
         ranks = _read_epochs(tested, None, 2, job.method)
@@ -30,7 +30,7 @@ def run(job: TrialJob, context: RankContext) -> Outcome:
         if audit.duplicates is None:
             raise Unsupported("The batches have no `id` entry, so there is nothing to verify.")
     else:
-        tested = Library(job, job.data, context)
+        tested = LibraryUnderTest(job, job.data, context)
         ranks, audit = _audit_library(
             tested, reference(job.data.samples.folder, tested.spec.manifest, job.data.location)
         )
@@ -43,11 +43,12 @@ def run(job: TrialJob, context: RankContext) -> Outcome:
     if not problems:
         outcome.metrics["shuffle_quality"] = tested.shuffle_quality(ranks)
         fewest = min(len(epochs[0]) + len(epochs[0].skipped_ids) for epochs in ranks)
-        outcome.returned = fewest if fewest > 1 and "resume" not in outcome.metrics else None  # room to stop within
+        # The resume audit follows if it is given an epoch's batches. It needs two, to stop between them.
+        outcome.returned = fewest if fewest > 1 and "resume" not in outcome.metrics else None
     return outcome
 
 
-def _audit_library(tested: Library, data: Prepared) -> tuple[Ranks, IdAudit]:
+def _audit_library(tested: LibraryUnderTest, data: Prepared) -> tuple[EpochsByRank, IdAudit]:
     work, config, comm = tested.spec.work, tested.config, tested.context.comm
     found: list[str | None] = []
     first_pass = IdAudit()
@@ -71,7 +72,9 @@ def _audit_library(tested: Library, data: Prepared) -> tuple[Ranks, IdAudit]:
     return ranks, audit
 
 
-def _read_content(tested: Library, data: Prepared, work: Work, epochs: int) -> tuple[Ranks, ContentAudit]:
+def _read_content(
+    tested: LibraryUnderTest, data: Prepared, work: Work, epochs: int
+) -> tuple[EpochsByRank, ContentAudit]:
     scratch = tested.context.scratch / f"cache-{epochs}"
     scratch.mkdir(exist_ok=True)
     tested.spec = replace(tested.spec, work=work, scratch=scratch)
@@ -86,16 +89,16 @@ def _read_content(tested: Library, data: Prepared, work: Work, epochs: int) -> t
     return ranks, content
 
 
-def _read_epochs(tested: LoaderUnderTest, step: Step | None, epochs: int, own: Method | None = None) -> Ranks:
+def _read_epochs(tested: LoaderUnderTest, step: Step | None, epochs: int, method: Method | None = None) -> EpochsByRank:
     """Each rank reads to its own end, so that every sample is seen."""
     context = tested.context
-    context.cleanup.close()  # the loader of the pass before
+    context.cleanup.close()  # closes the previous pass's loader
     loader = tested.open()
     if not tested.can_resume(loader):
         tested.metrics["resume"] = "unsupported"
     loop = Loop(loader, step, tested.reader(loader), context.comm, lockstep=False, heartbeat=context.heartbeat)
-    if own:
-        own.for_own(loop)  # sets the limit beyond which it is endless
+    if method:
+        method.for_own(loop)  # sets the time after which a user's loader is taken to be endless
     for _ in range(epochs):
         loop.start_epoch()
         loop.finish_epoch()
@@ -103,7 +106,7 @@ def _read_epochs(tested: LoaderUnderTest, step: Step | None, epochs: int, own: M
     return context.comm.all_gather(loop.epochs)
 
 
-def _beyond_equal_steps(ranks: Ranks) -> int:
+def _beyond_equal_steps(ranks: EpochsByRank) -> int:
     """The samples that training would drop, since it stops when the first rank runs dry."""
     passes = [(min(map(len, epochs)), epochs) for epochs in zip(*ranks, strict=True)]
     return sum(int(epoch.table()["samples"][steps:].sum()) for steps, epochs in passes for epoch in epochs)

@@ -25,7 +25,7 @@ def train(sweep, data_dir):
     minio = find_minio()  # a library's own environment has none
     environment = {"PATH": f"{os.environ['PATH']}:{minio.parent}"} if minio else {}
 
-    def run(keys, task="run", *arguments):
+    def run(keys, task="run", *arguments, ranks=2):
         name = "pytorch" if keys["loader"] == "custom" else keys["loader"]
         installation = require(name)
         keys = {"dataset.samples": 65, "dataset.image_size": 16, "batch_size": 8, "workers": 0, "gpus": 0} | keys
@@ -34,7 +34,7 @@ def train(sweep, data_dir):
         request = Request(
             task=f"{ddp_job.__file__}:{task}",
             job=pickle.dumps((keys | {"data_dir": str(data_dir)}, *arguments)),
-            ranks=Ranks(2, (0, 1)),
+            ranks=Ranks(ranks, tuple(range(ranks))),
             environment=contained(find_adapter(name).package, None) | environment,
             timeout_s=120,
         )
@@ -54,19 +54,22 @@ def bucket(tmp_path, train):
         yield {"storage": "s3", "storage.url": "s3://images/data", "storage.endpoint": server.access.endpoint}
 
 
-def assert_even_and_accounted_for(outcome):
+def assert_even_and_accounted_for(outcome, may_drop=1):
     assert outcome.status == "ok", outcome.log
     (first, length, said), (second, _, also_said) = outcome.metrics["ranks"]
     assert [len(epoch) for epoch in first] == [len(epoch) for epoch in second]
     assert length in (None, len(first[0]))
-    ids = [id for batch in first[0] + second[0] for id in batch]
-    dropped, repeated = (
-        sum(map(int, re.findall(rf"(?:{verbs}) (\d+) of", " ".join(said + also_said))))
-        for verbs in ("dropped|drops up to", "repeats up to")
-    )
-    assert len(ids) == 65 - dropped + repeated
-    assert len(ids) - len(set(ids)) <= repeated
-    assert dropped <= 16
+    warnings = " ".join(dict.fromkeys(said + also_said))
+    dropped, repeated = (sum(map(int, re.findall(rf"{verb} (\d+) of", warnings))) for verb in ("dropped", "up to"))
+    for epoch in zip(first, second, strict=True):
+        ids = flat(*epoch)
+        assert len(ids) == 65 - dropped + repeated
+        assert len(ids) - len(set(ids)) <= repeated
+    assert dropped <= may_drop
+
+
+def flat(*ranks):
+    return [id for batches in ranks for batch in batches for id in batch]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in LIBRARIES])
@@ -77,7 +80,7 @@ def test_every_library_gives_its_ranks_as_many_batches(train, name):
 
 @pytest.mark.parametrize("sharding", ["strided", "contiguous"])
 def test_so_do_fixed_shares(train, sharding):
-    assert_even_and_accounted_for(train({"loader": "pytorch", "sharding": sharding, "workers": 1}))
+    assert_even_and_accounted_for(train({"loader": "pytorch", "sharding": sharding, "workers": 1}), may_drop=8)
 
 
 @pytest.mark.xdist_group("mosaic")
@@ -96,12 +99,13 @@ def test_a_rank_without_samples_is_refused(train):
     assert "ranks gets no samples" in train({"loader": "pytorch", "dataset.samples": 1}).message
 
 
-EXACT = [name for name in adapter_names() if find_adapter(name).supports.resume == "exact"]
+# These take their order from an EpochSampler, so that a restart keeps it.
+SAME_ORDER = ("deeplake", "lance", "pytorch", "s3torch", "torchdata")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in EXACT])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in adapter_names()])
 def test_a_job_that_is_killed_and_restarted_sees_the_ids_of_an_unbroken_one(train, name, tmp_path, request):
-    keys = {"loader": name, "workers": 2, "batch_size": 4}
+    keys = {"loader": name, "workers": 2, "batch_size": 4, "dataset.samples": 66}
     own = {"shard_size": 13, "spawn_workers": False}
     keys |= {f"loader.{knob}": value for knob, value in own.items() if knob in Groups().knobs("loader", name)}
     if not find_adapter(name).supports.local:
@@ -112,8 +116,53 @@ def test_a_job_that_is_killed_and_restarted_sees_the_ids_of_an_unbroken_one(trai
     assert "SIGKILL" in killed.message, killed.log
     restarted = train(keys, "restart", tmp_path)
     assert restarted.status == "ok", restarted.log
+    epochs = [[], [], []]
     for rank, rest in enumerate(restarted.metrics["ranks"]):
         unbroken, saved = (torch.load(tmp_path / f"{run}-{rank}.pt")["seen"] for run in ("unbroken", "broken"))
         assert 0 < len(saved) < len(unbroken)
-        assert saved + rest == unbroken
-        assert len({tuple(batch) for _, batch in unbroken}) > len(unbroken) - 3  # no epoch was replayed
+        assert name not in SAME_ORDER or saved + rest == unbroken
+        assert len({tuple(batch) for _, batch in saved + rest}) > len(saved + rest) - 4  # no epoch was replayed
+        for epoch, batch in saved + rest:
+            epochs[epoch] += batch
+    for ids in epochs:
+        assert len(ids) == len(set(ids)) >= 65  # one that is left over cannot be a step of both ranks
+    assert name not in SAME_ORDER or {len(ids) for ids in epochs} == {66}
+
+
+@pytest.mark.parametrize("name", ["pytorch", "webdataset"])
+def test_the_number_of_ranks_may_change_at_each_restart(train, name):
+    state, seen = None, []
+    for ranks, steps in [(2, 2), (3, 1), (1, 1), (2, None)]:
+        outcome = train({"loader": name, "batch_size": 4}, "go_on", state, steps, ranks=ranks)
+        assert outcome.status == "ok", outcome.log
+        assert len(set(map(len, outcome.metrics["ranks"]))) == 1
+        state, seen = outcome.metrics["state"], seen + flat(*outcome.metrics["ranks"])
+    assert len(seen) == len(set(seen)) >= 64
+    assert state["epoch"] == 1
+
+
+def test_fixed_shares_resume_only_on_as_many_ranks(train):
+    keys = {"loader": "pytorch", "sharding": "strided", "batch_size": 4}
+    unbroken, stopped = (train(keys, "go_on", None, steps).metrics for steps in (None, 3))
+    rest = train(keys, "go_on", stopped["state"], None).metrics["ranks"]
+    assert [done + own for done, own in zip(stopped["ranks"], rest, strict=True)] == unbroken["ranks"]
+    assert "saved with ranks=2" in train(keys, "go_on", stopped["state"], None, ranks=3).message
+
+
+def test_in_validation_a_rank_refuses_another_s_state(train):
+    keys = {"loader": "pytorch", "phase": "eval"}
+    state = train(keys, "go_on", None, 1).metrics["state"]
+    assert "Rank 1 was given the state of rank 0" in train(keys, "go_on", state, None).message
+
+
+def test_one_rank_alone_may_peek_where_the_order_is_known(train):
+    assert sorted(flat(*train({"loader": "pytorch", "batch_size": 5}, "rank_0_peeks").metrics["ranks"])) == [*range(65)]
+
+
+def test_ranks_in_different_epochs_are_refused(train):
+    assert "ranks are at different epochs" in train({"loader": "webdataset"}, "rank_0_skips_an_epoch").message
+
+
+def test_ranks_wait_out_a_long_validation(train):
+    (timeout,) = train({"loader": "webdataset"}, "gloo_timeouts").metrics["timeouts"]
+    assert timeout.days >= 1

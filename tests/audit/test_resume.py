@@ -46,6 +46,7 @@ def test_to_refuse_other_workers_is_a_warning_and_no_loss(audit):
         ("ForgetsTheEpoch", 23, 23, "exact: restarted between epochs it came in another order"),
         ("KeepsItsOffset", 40, 0, "exact: restarted in the second epoch it lost 40 samples."),
         ("DeliversAnEpochTwice", 0, 120, "exact: restarted after an epoch's last batch it repeated 120 samples."),
+        ("EmptyAfterARestore", 120, 0, "exact: restarted between epochs it lost 120 samples."),
         ("CountsAllRanks", 32, 0, "exact: on two ranks it lost 32 samples."),
         ("SkipsMoreWithOtherWorkers", 3, 0, "exact: with workers=1 it lost 3 samples"),
     ],

@@ -3,8 +3,11 @@
 import os
 import signal
 import warnings
+from itertools import islice
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import loaderbench
@@ -34,8 +37,7 @@ def until_killed(job, context):
 
 def restart(job, context):
     keys, folder = job
-    saver = context.comm.rank if keys["loader"] == "dali" else 0  # for the others, rank 0's state serves all
-    checkpoint = torch.load(folder / f"broken-{saver}.pt")
+    checkpoint = torch.load(folder / "broken-0.pt")  # rank 0's state serves all
     rest = train(keys, folder / f"restarted-{context.comm.rank}.pt", checkpoint)
     return Outcome(metrics={"ranks": context.comm.all_gather(rest)})
 
@@ -58,6 +60,38 @@ def train(keys, file, checkpoint=None, killed_at=None):
                     os.kill(os.getpid(), signal.SIGKILL)
     torch.save({"seen": seen}, file)
     return seen
+
+
+def go_on(job, context):
+    """From a state, if there is one, for so many steps or to the epoch's end."""
+    keys, state, steps = job
+    with loaderbench.open_loader(keys) as loader:
+        if state:
+            loader.load_state_dict(state)
+        seen = [batch["id"].tolist() for batch in islice(loader, steps)]
+        return Outcome(metrics={"ranks": context.comm.all_gather(seen), "state": loader.state_dict()})
+
+
+def rank_0_peeks(job, context):
+    (keys,) = job
+    with loaderbench.open_loader(keys) as loader:
+        if context.comm.rank == 0:
+            next(iter(loader))
+        loader.set_epoch(0)
+        return Outcome(metrics={"ranks": context.comm.all_gather([batch["id"].tolist() for batch in loader])})
+
+
+def rank_0_skips_an_epoch(job, context):
+    (keys,) = job
+    with loaderbench.open_loader(keys) as loader:
+        loader.set_epoch(int(context.comm.rank == 0))
+        return Outcome(metrics={"batches": len(list(loader))})
+
+
+def gloo_timeouts(job, context):
+    (keys,) = job
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group, loaderbench.open_loader(keys):
+        return Outcome(metrics={"timeouts": [call.kwargs["timeout"] for call in new_group.call_args_list]})
 
 
 def longer_on_rank_1(spec):

@@ -149,6 +149,18 @@ class DeliversAnEpochTwice(GoesStraightOn):
         self.epoch = epoch
 
 
+class EmptyAfterARestore(Sound):
+    """It moves on to the next epoch only when that begins, which a restored one does not know to do."""
+
+    has_finished = False
+
+    def __iter__(self):
+        if self.has_finished:
+            self.epoch, self.done = self.epoch + 1, 0
+        yield from self.batches()
+        self.has_finished = True
+
+
 class CannotLoad(Sound):
     def load_state_dict(self, state):
         raise KeyError("offset")

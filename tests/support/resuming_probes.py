@@ -3,11 +3,13 @@
 import io
 import random
 import warnings
+from dataclasses import replace
 from itertools import islice
 
 import torch
 
 import loaderbench
+from loaderbench.loaders.registry import find_adapter
 
 
 def read(loader, batches=None):
@@ -29,7 +31,7 @@ def started(keys, state=None):
     return loader
 
 
-def stops_and_restarts(keys):
+def stops_and_restarts(keys, peeks=True):
     """The first three epochs, and what restarts at several places of the second one deliver of it and the third."""
     found = {}
     with warnings.catch_warnings(record=True, action="always") as caught:
@@ -43,10 +45,20 @@ def stops_and_restarts(keys):
             found["set back"] = read(loader)
         for place, state in states.items():
             with started(keys, state) as loader:
-                loader.set_epoch(1)
+                if place == "third batch" and peeks:
+                    next(iter(loader))
+                else:
+                    loader.set_epoch(1)
                 found[place] = [read(loader), read(loader)]
         with started(keys, states["third batch"]) as loader:
-            read(loader, 2)
+            found["fourth and fifth"] = read(loader, 2)
             loader.load_state_dict(saved(loader))
             found["fifth batch"] = [read(loader), read(loader)]
     return found, [str(warning.message) for warning in caught]
+
+
+def by_its_own_state(keys):
+    """As for an adapter that cannot be given a subset. This process ends with the test."""
+    adapter = type(find_adapter(keys["loader"]))
+    adapter.supports = replace(adapter.supports, subsets=False)
+    return stops_and_restarts(keys, peeks=False)
