@@ -20,8 +20,8 @@ from loaderbench.config.groups import Groups
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep
 from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.opening import loader_under_test
 from loaderbench.trial.rank import RankContext
-from loaderbench.trial.under_test import loader_under_test
 
 KEYS = "loader=pytorch,torchdata,webdataset,deeplake dataset.samples=16000 dataset.image_size=64 batch_size=32"
 

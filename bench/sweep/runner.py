@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from loaderbench.audit.resume import Leg, LegFailed, ResumeAudit, Seen
+from loaderbench.audit.resume import Delivery, Leg, LegFailed, ResumeAudit
 from loaderbench.cores import usable_cores
 from loaderbench.datasets.in_place import CHECKED
 from loaderbench.datasets.location import Origin
@@ -96,7 +96,7 @@ class Runner:
                 outcome.warnings += audit.warnings
         return outcome
 
-    def _run_leg(self, trial: Trial, ready: _Ready, leg: Leg) -> list[Seen]:
+    def _run_leg(self, trial: Trial, ready: _Ready, leg: Leg) -> list[Delivery]:
         plan = replace(trial.plan, config=replace(trial.plan.config, **leg.changes))
         request = self._request(replace(trial, plan=plan, task="loaderbench.trial.resume:run"), ready.data, leg)
         # Forks of one server hash strings alike, which would hide a user's order that comes from a set.

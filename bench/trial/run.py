@@ -23,8 +23,8 @@ from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Epoch, Floats, Loop
 from loaderbench.trial.job import Outcome, TrialJob
 from loaderbench.trial.memory_growth import MemoryWatch, growth_figures
+from loaderbench.trial.opening import LibraryUnderTest, LoaderUnderTest, loader_under_test
 from loaderbench.trial.rank import RankContext, trial_clock
-from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     timer = DeviceTimer(step, device) if step and device else None
     counter = UnitCounter(tested.units, timer or step) if tested.units else None
     layout = None
-    if isinstance(tested, Library):
+    if isinstance(tested, LibraryUnderTest):
         layout = tested.modality.audit().layout(tested.spec.work, config.batch_size)
     staleness, clock = _staleness_barrier(job, comm), trial_clock(context.heartbeat)
 
@@ -109,7 +109,7 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     if counter:
         outcome.metrics |= units_as_counted(aggregator, [each.units for each in reports if each.units is not None])
     outcome.predictions = consumer.predictions
-    if isinstance(tested, Library):
+    if isinstance(tested, LibraryUnderTest):
         _add_data_figures(outcome, aggregator, tested, reports)
     return outcome
 
@@ -146,7 +146,9 @@ def _outcome(aggregator: Aggregator, reports: list[_RankReport], audit: IdAudit)
     )
 
 
-def _add_data_figures(outcome: Outcome, aggregator: Aggregator, tested: Library, reports: list[_RankReport]) -> None:
+def _add_data_figures(
+    outcome: Outcome, aggregator: Aggregator, tested: LibraryUnderTest, reports: list[_RankReport]
+) -> None:
     manifest = tested.spec.manifest
     delivered = joined_ids(
         ids for epochs in aggregator.ranks for epoch in epochs for ids in epoch.ids + epoch.skipped_ids
