@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness import profiled
 
-from loaderbench.profile.answer import gain_text, lines
+from loaderbench.profile.analysis.answer import gain_text, lines
 
 SCRIPT = Path(__file__).with_name("scripts") / "faults.py"
 FAULTS = ("no_workers", "slow_storage", "restarts", "uneven_batches", "step_on_the_cpu")

@@ -33,7 +33,7 @@ def problems(options: str, mishap: str, blow: str | None) -> list[object]:
         scene = Scene(root)
         profile = scene.start("profile", "--out", "out", *options.split(), "--", sys.executable, SCRIPT, mishap)
         if blow:
-            sign = "tmp/*/2.request" if options else "under_way"  # a race's third turn
+            sign = "tmp/*/2.request" if options else "under_way"  # a race's third run
             while not any(root.glob(sign)) and profile.poll() is None:
                 time.sleep(0.02)
             BLOWS[blow](profile.pid)

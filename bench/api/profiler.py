@@ -7,16 +7,18 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from loaderbench.profile.observer import observing
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.session import publish, result_folder
+from loaderbench.profile.run import publish, result_folder
+from loaderbench.profile.session.collector import open_session
 
 
 class Profiler:
-    """Watches the loaders that are read within a `with` block, and then prints whether it waited for them.
+    """Times the loaders that are read within a `with` block, and then prints whether the code waited for them.
+
+    PyTorch's and torchdata's loaders are found by themselves. Wrap any other in `loaderbench.watch`.
 
     Args:
-        out: The folder for profile.json and the page. By default, a new one in results/.
+        out: The folder for profile.json and profile.html. By default, a new one in results/.
 
     Attributes:
         result: What profile.json holds, once the block has ended.
@@ -30,14 +32,14 @@ class Profiler:
     def __enter__(self) -> Self:
         self._folder = result_folder(self._out)
         with ExitStack() as stack:
-            self._observer = observer = stack.enter_context(observing())
+            self._session = session = stack.enter_context(open_session())
             stack.callback(self._publish)
             done = threading.Event()
-            thread = threading.Thread(target=observer.watch_until, args=[done], name="loaderbench", daemon=True)
+            thread = threading.Thread(target=session.update_until, args=[done], name="loaderbench", daemon=True)
             thread.start()
             stack.callback(thread.join)
             stack.callback(done.set)
-            recorder = Recorder(observer.folder, observer.options)
+            recorder = Recorder(session.folder, session.options)
             recorder.start()
             stack.callback(recorder.stop)
             self._stack = stack.pop_all()
@@ -47,5 +49,5 @@ class Profiler:
         self._stack.close()
 
     def _publish(self) -> None:
-        if publish(self._observer, self._folder, print):
+        if publish(self._session, self._folder, print):
             self.result = json.loads((self._folder / "profile.json").read_bytes())

@@ -36,17 +36,17 @@ def main(argv: list[str]) -> int:
         parser.error("give the command that trains, as in: loaderbench profile -- python train.py")
 
     # Imported late, so that --help answers at once.
-    from loaderbench.profile.observer import observing
-    from loaderbench.profile.session import backup_folder, publish, result_folder, run_command
+    from loaderbench.profile.run import backup_folder, publish, result_folder, run_command
+    from loaderbench.profile.session.collector import open_session
 
     if not shutil.which(words[0]):
         shown = re.sub(r"([=\s]).*", r"\1…", words[0], flags=re.DOTALL)  # a value or an argument may be a secret
         raise UsageError(f"{shown!r} is not a program that can be run{_hint(words[0])}.")
     out = result_folder(arguments.out)
-    with observing(arguments.steps, arguments.race, arguments.loader, backup_folder(out)) as observer:
-        status = run_command(words, observer)
-        # The standard output is the script's.
-        publish(observer, out, lambda answer: print(f"\n{answer}", file=sys.stderr, flush=True), words, status)
+    with open_session(arguments.steps, arguments.race, arguments.loader, backup_folder(out)) as session:
+        status = run_command(words, session)
+        # The answer goes to the standard error, since the standard output is the script's.
+        publish(session, out, lambda answer: print(f"\n{answer}", file=sys.stderr, flush=True), words, status)
     return status
 
 

@@ -1,1 +1,6 @@
-"""Watching a user's training script. `recorder/` runs inside it, and the rest beside it."""
+"""`loaderbench profile`: whether a user's training script waits for its data. `run.py` ties the three parts together.
+
+recorder/    runs inside the script's processes, and writes what it sees into a scratch folder
+session/     runs beside the script: reads that folder, stops the script, and directs the race of `--try`
+analysis/    turns the finished session into a `Profile` (`fields.py`), and renders that as text and as a page
+"""

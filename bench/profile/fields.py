@@ -1,69 +1,134 @@
-"""The fields of profile.json. None stands for what is not known."""
+"""`Profile`, whose fields are those of profile.json and keep their names. None stands for what is not known."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from loaderbench.profile.collector import Stretch
-from loaderbench.profile.leftovers import Files
-from loaderbench.profile.recorder.channel import Settings
-from loaderbench.profile.resources import Resources
+from loaderbench.profile.recorder.channel import DataLoaderArgs
+
+SCHEMA_VERSION = 1
+NOTABLE = 0.05  # the share of the time from which waiting makes the loader the bottleneck
+# With a finding of one of these codes, no further worker is advised.
+WRONG_WITH_WORKERS = ("repeated_data", "unsharded_stream", "shared_file", "different_samples")
+_OTHERS_SHARE, _IDLE_SHARE, _FULL_SHARE = 0.2, 0.2, 0.85  # of the cores
+_LEAST_CPU_SHARE = 0.125  # of a worker's time, so that no more than 8 are advised for a core
+
+
+class TimelineSpan(NamedTuple):
+    """Some steps in a row. `from_s` and `to_s` count from the command's start."""
+
+    from_s: float
+    to_s: float
+    wait_s: float
+    step_s: float
+
+    def then(self, later: "TimelineSpan") -> "TimelineSpan":
+        return TimelineSpan(self.from_s, later.to_s, self.wait_s + later.wait_s, self.step_s + later.step_s)
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerProfile:
     worker: int
-    memory_mb: list[tuple[float, float]]  # private, by the seconds since the command's start
-    growth_mb: float
+    memory_mb: list[tuple[float, float]]  # seconds since the command's start, and private memory
+    growth_mb: float  # the most that one process with this number gained and kept
 
 
 @dataclass(frozen=True)
 class LoaderProfile:
     """One loader on one rank. Rates and shares leave out its warm-up, which a job pays for once."""
 
-    created_at: str
-    name: str  # the same, with a number if that line makes several
+    created_at: str  # FILE:LINE
+    name: str  # the same, with a number if that line makes several loaders
     rank: int
     kind: str
     is_training: bool
-    settings: Settings | None
+    settings: DataLoaderArgs | None
     device: str  # whose waits these are: cpu or cuda
-    untimed_device: str | None  # such as mps: the step runs there, and the times are the host's
+    untimed_device: str | None  # such as mps: the step runs there, but the times are the host's
     epochs: int
     batches: int
     samples: int | None
     samples_per_s: float | None
     batches_per_s: float | None
     wait_share: float | None
-    start_share: float | None  # the part of it at the starts of epochs
+    start_share: float | None  # the part of `wait_share` at the starts of epochs
     pause_share: float | None  # validation and saving between two of its batches
     step_ms: float | None
-    epoch_start_s: float  # the mean of the later epochs', if there are any
+    epoch_start_s: float  # the mean of the later epochs' starts, or the first's if there is no other
     epoch_starts_s: list[float]
     wait_p50_ms: float | None
     wait_p99_ms: float | None
     wait_max_ms: float | None
-    load_ms: float | None  # that one worker takes for a batch
-    load_cpu_share: float | None  # in which the worker computes
-    load_queued_share: float | None  # in which it waits for a core. In the rest it waits for storage
+    load_ms: float | None  # the time that one worker takes for a batch
+    load_cpu_share: float | None  # the share of `load_ms` in which the worker computes
+    load_queued_share: float | None  # and in which it waits for a core. In the rest it waits for storage
     stages: dict[str, float]  # their shares of `load_ms`, the largest first
-    workers: list[Worker]
-    timeline: list[Stretch]
+    workers: list[WorkerProfile]
+    timeline: list[TimelineSpan]
+
+    @property
+    def num_workers(self) -> int:
+        return int((self.settings or {}).get("num_workers", 0))
+
+
+@dataclass
+class JobResources:
+    """What the job used of the machine."""
+
+    cores: int
+    memory_limit_mb: float
+    # Medians, while loaders ran:
+    cores_busy: float | None = None
+    others_share: float | None = None  # of the job's cores, taken by other programs
+    idle_share: float | None = None
+    # Peaks:
+    threads: int = 0
+    shared_memory_mb: float | None = None  # of all programs on this machine
+    shared_memory_limit_mb: float | None = None
+    open_files: int = 0  # of the process that is nearest to its limit
+    open_files_limit: int | None = None
+
+    @property
+    def is_host_busy(self) -> bool:
+        """Whether other programs took a good part of the cores, and left few idle."""
+        return (self.others_share or 0) >= _OTHERS_SHARE and (self.idle_share or 0) <= _IDLE_SHARE
+
+    @property
+    def are_cores_full(self) -> bool:
+        """Whether the job itself kept its cores busy."""
+        return (self.cores_busy or 0) >= _FULL_SHARE * self.cores
+
+
+def useful_workers(cores: float, cpu_share: float | None, queued_share: float | None) -> int:
+    """How many workers one rank's cores can keep running, given `load_cpu_share` and `load_queued_share`.
+
+    A worker needs no core while it waits for storage. Time spent waiting for a core must not be mistaken for that.
+    """
+    needs_core = (cpu_share or 1) / max(1 - (queued_share or 0), 1e-3)
+    return max(1, round(cores / min(1.0, max(needs_core, _LEAST_CPU_SHARE))))
 
 
 @dataclass(frozen=True)
-class Finding:
+class JobFiles:
+    """What the job did to files. Paths within the command's folder are relative to it."""
+
+    written: list[str]  # the first thousand
+    written_count: int
+    deleted: list[str]  # of those from before the command
+    backups: str | None  # the folder with the earlier versions of what was replaced before training began
+    stopped_before: str | None  # what the script was about to do to a file from before the command
+
+
+@dataclass(frozen=True)
+class ProfileFinding:
     code: str
-    loader: str | None
-    figure: str
+    loader: str | None  # its name, or None for the machine
+    figure: str  # a sentence on what was measured
     remedy: str
-
-
-Found = Iterator[tuple[str, str, str]]  # what a check yields: a finding's code, figure and remedy
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`gain`, `low` and `high` are factors on the speed: 1.5 is half as fast again."""
+    """A change that won the race. `gain`, `low` and `high` are factors on the speed: 1.5 is 50% faster."""
 
     change: str
     created_at: str
@@ -74,19 +139,21 @@ class Advice:
 
 @dataclass(frozen=True)
 class Attempt:
+    """A change that the race tried."""
+
     change: str
-    gain: float | None  # in a single turn
+    gain: float | None  # in a single run
     error: str | None
 
 
 @dataclass(frozen=True)
 class RaceSummary:
     step_ms: float
-    most_gain: float  # from a loader that cost nothing: the upper end of its interval
-    loading_share: float  # of an epoch with the present settings: waits, its start, and cores taken from the step
+    most_gain: float  # that a loader which cost nothing would give: the upper end of its interval
+    loading_share: float  # of an epoch with the script's settings: waits, its start, and cores taken from the step
     includes_epoch_starts: bool
     tried: list[Attempt]
-    cut_short: str | None  # why it did not finish
+    cut_short: str | None  # why the race did not finish
 
 
 @dataclass(frozen=True)
@@ -95,17 +162,17 @@ class Profile:
     command: str  # the program and its script, without arguments
     exit_status: int | None
     bottleneck: str | None  # loader or model
-    wait_share: float | None  # of the job, which waits for any of its loaders on any rank
+    wait_share: float | None  # of the whole job, which waits for any of its loaders on any rank
     slowest_rank: int | None  # the one whose waits for data hold up the others
     loaders: list[LoaderProfile]  # the training loader first, rank by rank
-    resources: Resources
-    findings: list[Finding] = field(default_factory=list)
+    resources: JobResources
+    findings: list[ProfileFinding] = field(default_factory=list)
     advice: list[Advice] = field(default_factory=list)
     race: RaceSummary | None = None
     problems: list[str] = field(default_factory=list)  # what was asked for and not done
     notes: list[str] = field(default_factory=list)
     was_stopped: bool = False  # by `--steps` or `--try`
-    files: Files | None = None  # under those two
+    files: JobFiles | None = None  # only under those two
 
     @property
     def training(self) -> list[LoaderProfile]:

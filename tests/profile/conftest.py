@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from loaderbench.cli.profile import main
-from loaderbench.profile import answer
+from loaderbench.profile.analysis import answer
 from profiling import Clock
 
 
@@ -25,8 +25,8 @@ def profiled(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("loaderbench.profile.page.write_page", lambda *_: None)
-    monkeypatch.setattr("loaderbench.profile.shutdown._PATIENCE_S", 120)
+    monkeypatch.setattr("loaderbench.profile.analysis.page.write_page", lambda *_: None)
+    monkeypatch.setattr("loaderbench.profile.session.shutdown._PATIENCE_S", 120)
     said, text = [], answer.text
     monkeypatch.setattr(answer, "text", lambda *arguments: said.append(text(*arguments)) or said[-1])
 

@@ -15,9 +15,9 @@ import pytest
 from commands import eventually, is_running, loaderbench, start
 from loaderbench.cli.profile import main
 from loaderbench.errors import UsageError
-from loaderbench.profile.observer import observing
-from loaderbench.profile.session import result_folder
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.analysis.summary import summarise
+from loaderbench.profile.run import result_folder
+from loaderbench.profile.session.collector import open_session
 from profiling import TORCH, script
 
 
@@ -63,9 +63,9 @@ train(99, each)
 
 
 def test_no_argument_reaches_a_problem_that_names_a_file():
-    with observing() as observer:
-        observer.problems.append(f"runs/{KEYS[3]}/last.pt was still being written when the script was ended.")
-        (problem,) = summarise(observer, ["python", *KEYS]).problems
+    with open_session() as session:
+        session.unfinished_files.append(f"runs/{KEYS[3]}/last.pt")
+        (problem,) = summarise(session, ["python", *KEYS]).problems
     assert problem.startswith("runs/***/last.pt was")
 
 
@@ -86,7 +86,7 @@ print("done")
 
 
 def test_steps_ends_a_script_in_which_nothing_can_be_counted(profiled, monkeypatch):
-    monkeypatch.setattr("loaderbench.profile.session._SILENCE_S", 1)
+    monkeypatch.setattr("loaderbench.profile.run._SILENCE_S", 1)
     done = profiled("--steps 5", *script("threading.Event().wait()"))
     assert (done.status, "without a batch or a backward pass" in done.err) == (0, True)
 
@@ -124,7 +124,7 @@ def test_the_race_tells_its_progress_and_ctrl_c_keeps_what_it_has_measured(tmp_p
     text = "for _ in DataLoader(range(99999), None, collate_fn=lambda index: time.sleep(0.1) or index):\n    step()"
     process = start(f"profile --try --out out -- {' '.join(script(text, tmp_path, TORCH))}", tmp_path)
     for line in process.stderr:
-        if (turn := re.search(r"turn (\d+), .*: about \d+ s left", line)) and int(turn[1]) > 5:
+        if (run := re.search(r"run (\d+), .*: about \d+ s left", line)) and int(run[1]) > 5:
             break
     os.killpg(process.pid, signal.SIGINT)
     err = process.communicate(timeout=300)[1]
@@ -220,7 +220,7 @@ def test_profiles_that_start_in_the_same_second_have_folders_of_their_own(tmp_pa
 
 
 def test_a_fault_in_the_answer_keeps_the_exit_status(profiled, monkeypatch, caplog):
-    monkeypatch.setattr("loaderbench.profile.summary.summarise", lambda *_: 1 / 0)
+    monkeypatch.setattr("loaderbench.profile.analysis.summary.summarise", lambda *_: 1 / 0)
     assert main(["--", *script("train(3); sys.exit(5)")]) == 5
     assert "could not be written" in caplog.text
 

@@ -12,23 +12,25 @@ import torch
 import webdataset
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from loaderbench.profile import answer
-from loaderbench.profile.race import Setting
-from loaderbench.profile.recorder.hazards import SharedHandles, may_shard
-from loaderbench.profile.recorder.replay import Racer, StepModel
+from loaderbench.profile.analysis import answer
+from loaderbench.profile.recorder.channel import StepModel
+from loaderbench.profile.recorder.equivalence import SharedHandles
+from loaderbench.profile.recorder.inspection import may_shard
+from loaderbench.profile.recorder.replay import Replayer
+from loaderbench.profile.session.race import LoaderSettings
 from profiling import Slow, codes, profile_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 def error_with(workers, loader):
-    racer, present = Racer(loader, None, None, SharedHandles()), Setting(0, None, False, False)
-    assert not racer.turn(
+    replayer, present = Replayer(loader, None, None, SharedHandles()), LoaderSettings(0, None, False, False)
+    assert not replayer.run(
         asdict(present.with_workers(loader.num_workers, False)), 0.01, asdict(StepModel(0.001, 0))
     ).error
-    turn = racer.turn(asdict(present.with_workers(workers, False)), 0.01)
-    assert turn.is_wrong == bool(turn.error), turn.error
-    return turn.error or ""
+    run = replayer.run(asdict(present.with_workers(workers, False)), 0.01)
+    assert run.different_samples == bool(run.error), run.error
+    return run.error or ""
 
 
 class Stream(IterableDataset):

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 
-from loaderbench.profile import shutdown
 from loaderbench.profile.recorder.channel import Activity
+from loaderbench.profile.session import shutdown
 from profiling import TORCH, contents, script
 
 MIXED = Path(__file__).with_name("scripts") / "mixed_saves.py"
@@ -30,7 +30,7 @@ def earlier(profiled):
     return contents("runs")
 
 
-ACTS = {
+FILE_OPS = {
     "open('runs/last', 'w')": "overwrite runs/last",
     "pathlib.Path('runs/last').write_bytes(b'')": "overwrite runs/last",
     "open('runs/last', 'r+').write('x')": "write into runs/last",
@@ -55,9 +55,9 @@ ACTS = {
 }
 
 
-@pytest.mark.parametrize(("act", "said"), ACTS.items())
-def test_try_stops_before_the_act_whatever_the_file_is_called(profiled, earlier, act, said):
-    done = profiled("--try --steps 5000", *script(f"train(5000, lambda step: step == 7 and {act})"))
+@pytest.mark.parametrize(("op", "said"), FILE_OPS.items())
+def test_try_stops_before_the_operation_whatever_the_file_is_called(profiled, earlier, op, said):
+    done = profiled("--try --steps 5000", *script(f"train(5000, lambda step: step == 7 and {op})"))
     assert (done.status, contents("runs"), done.files["stopped_before"]) == (0, earlier, said)
     assert sorted(path.name for path in Path("runs").iterdir()) == ["best", "last", "log.csv"]
     assert f"stopped as it was about to {said}." in done.err
@@ -123,7 +123,7 @@ train(99, lambda step: run("INSERT INTO runs VALUES (1)" if step < 2 else "UPDAT
 def test_the_jobs_lock_and_temporary_folder_go_and_its_monitors_are_not_waited_for(profiled, monkeypatch):
     monkeypatch.setitem(shutdown._QUIET_S, Activity.SAVING, 10**6)
     monkeypatch.setitem(shutdown._QUIET_S, Activity.WRITING, 10**6)
-    monkeypatch.setattr(shutdown.StoppedScript, "_tell", lambda *_: None)
+    monkeypatch.setattr(shutdown.Shutdown, "_tell", lambda *_: None)
     monkeypatch.setattr(shutdown, "_LONGEST_S", 10**6)
     text = """
 import tempfile
@@ -207,7 +207,7 @@ train(1000, lambda step: step == 9 and {start})
 
 
 def test_a_thread_that_saves_for_ever_is_stopped_between_two_files(profiled, monkeypatch):
-    monkeypatch.setattr("loaderbench.profile.shutdown._LONGEST_S", 0.5)
+    monkeypatch.setattr("loaderbench.profile.session.shutdown._LONGEST_S", 0.5)
     text = """
 def save():
     while True:
@@ -282,7 +282,7 @@ def test_training_without_a_loader_is_guarded_from_its_first_backward_pass(profi
 @pytest.mark.slow
 def test_the_race_cannot_spoil_a_cache_by_any_way_of_writing(profiled, monkeypatch):
     """Each way is tried in every sample, and its error swallowed. Only the script's own 10 samples may be written."""
-    monkeypatch.setattr("loaderbench.profile.shutdown._TURN_S", 0.05)
+    monkeypatch.setattr("loaderbench.profile.session.shutdown._RUN_S", 0.05)
     text = """
 import contextlib, ctypes
 mapped, held, log = np.memmap("mapped", "uint8", "w+", shape=9999), open("held", "w+b", 0), open("log", "ab", 0)

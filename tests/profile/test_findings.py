@@ -11,13 +11,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
-from loaderbench.profile import answer
-from loaderbench.profile.findings import findings
-from loaderbench.profile.job import Seen
+from loaderbench.profile.analysis import answer
+from loaderbench.profile.analysis.findings import findings
+from loaderbench.profile.analysis.job import LoaderOnRank
+from loaderbench.profile.analysis.summary import summarise
+from loaderbench.profile.fields import JobResources
 from loaderbench.profile.recorder import channel
-from loaderbench.profile.recorder.hazards import RepeatCheck
-from loaderbench.profile.resources import Resources
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.recorder.equivalence import RepeatCheck
 from profiling import Slow, codes, profile_of, recording, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -51,7 +51,7 @@ def test_a_dataset_that_every_worker_repeats(dataset, repeats):
 @pytest.mark.parametrize("cure", [None, "set_epoch", "seed"])
 def test_set_epoch_never_called(clock, cure):
     sampler = DistributedSampler(range(8), 2, 0)
-    with recording() as observer:
+    with recording() as session:
         loader = DataLoader(Slow(8), sampler=sampler)
         for epoch in range(3):
             sampler.set_epoch(epoch * (cure == "set_epoch"))
@@ -59,7 +59,7 @@ def test_set_epoch_never_called(clock, cure):
             train(loader, 0.1)
             with torch.no_grad():  # an evaluation on the same loader is no epoch
                 list(loader)
-        assert ("set_epoch" in codes(summarise(observer))) == (cure is None)
+        assert ("set_epoch" in codes(summarise(session))) == (cure is None)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -79,12 +79,12 @@ def test_workers_that_start_anew(persistent):
     ],
 )
 def test_a_first_epoch_without_waits_promises_no_more_than_it_shows(clock, batches, start_s, bottleneck, verdict):
-    with recording() as observer:
+    with recording() as session:
         train(DataLoader(Slow(batches, lambda index: start_s * (index == 0))), 0.1)
-        (file,) = observer.folder.glob("*.loader")  # real workers would not keep to the clock
+        (file,) = session.folder.glob("*.loader")  # real workers would not keep to the clock
         facts = channel.read(file)
         channel.write(file, facts | {"settings": facts["settings"] | {"num_workers": 1, "prefetch_factor": 4}})
-        profile = summarise(observer)
+        profile = summarise(session)
     assert (profile.bottleneck, answer.lines(profile)[0]) == (bottleneck, verdict)
     figures = [finding.figure for finding in profile.findings if finding.code == "slow_start"]
     assert figures == ["The first epoch took 1.00 s to begin: 33% of its time."] * start_s
@@ -127,14 +127,14 @@ def test_repeats_are_seen_in_batches_on_a_gpu():
     ids=["healthy", "slow anyway", "storage"],
 )
 def test_waiting_for_a_core_is_not_waiting_for_storage(clock, others, cpu_s, queued_s, bottleneck, found, said):
-    with recording() as observer:
+    with recording() as session:
         train(DataLoader(Slow(300, 0.04)), 0.0101)
-        (file,), (stages,) = observer.folder.glob("*.loader"), observer.folder.glob("*.stages")
+        (file,), (stages,) = session.folder.glob("*.loader"), session.folder.glob("*.stages")
         facts = channel.read(file)
         channel.write(file, facts | {"settings": facts["settings"] | {"num_workers": 2, "prefetch_factor": 2}})
-        channel.write(stages, channel.Stages(0, 1, cpu_s, queued_s, {channel.READING: 0.1}))
-        observer.monitor.resources = Resources(2, 1000, 0.4, others_share=others, idle_share=0.8 * (not others))
-        profile = summarise(observer)
+        channel.write(stages, channel.StageTimes(0, 1, cpu_s, queued_s, {channel.READING: 0.1}))
+        session.monitor.resources = JobResources(2, 1000, 0.4, others_share=others, idle_share=0.8 * (not others))
+        profile = summarise(session)
     assert (profile.bottleneck, codes(profile), said in answer.lines(profile)[3]) == (bottleneck, found, True)
 
 
@@ -149,32 +149,49 @@ class Paths:
         return sum(map(len, self.paths[: 50_000 * index : 20]))
 
 
+@pytest.fixture
+def eager_monitor(monkeypatch):
+    """Each update of the session reads the workers' memory."""
+    monkeypatch.setattr("loaderbench.profile.session.collector._SOONEST_S", 0)
+    monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_AT_FIRST", 1e9)
+    monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_LATER", 1e9)
+
+
 @pytest.mark.parametrize("container", [list, np.array])
-def test_memory_that_grows_as_workers_touch_a_list(monkeypatch, container):
-    monkeypatch.setattr("loaderbench.profile.resources._SOONEST_S", 0)
-    monkeypatch.setattr("loaderbench.profile.resources._SHARE_AT_FIRST", 1e9)
-    monkeypatch.setattr("loaderbench.profile.resources._SHARE_LATER", 1e9)
+def test_memory_that_grows_as_workers_touch_a_list(eager_monitor, container):
     dataset = Paths(container([f"train/n01440764/n01440764_{id:09}.JPEG" for id in range(500_000)]))
-    with recording() as observer:
+    with recording() as session:
         for _ in DataLoader(dataset, num_workers=1, prefetch_factor=1):
-            observer.update()
-        profile = summarise(observer)
+            session.update()
+        profile = summarise(session)
     figures = [finding.figure for finding in profile.findings if finding.code == "memory_growth"]
     assert ["Paths.paths holds 500,000" in figure for figure in figures] == [True] * (container is list)
     assert len(profile.loaders[0].workers[0].memory_mb) >= 10
 
 
+def test_reading_a_mapped_file_is_not_memory_growth(eager_monitor, tmp_path):
+    with (tmp_path / "tokens").open("wb") as file:
+        file.truncate(12 * 2**23)
+    rows = np.memmap(tmp_path / "tokens", mode="r", shape=(12, 2**23))
+    with recording() as session:
+        for _ in DataLoader(range(12), None, collate_fn=lambda row: rows[row, ::4096].max(), num_workers=1):
+            session.update()
+        (worker,) = summarise(session).loaders[0].workers
+    assert len(worker.memory_mb) >= 10
+    assert worker.growth_mb == 0
+
+
 def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: (64e6, 60e6, 4e6))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with recording() as observer:
+    with recording() as session:
         kept = list(DataLoader(Slow(60), num_workers=1))  # each tensor holds a file open
         resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 15, limits[1]))
         try:
-            observer.update()
+            session.update()
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert codes(profile)[:2] == ["shared_memory", "open_files"]
     assert profile.resources.open_files > 2 * len(kept)
     assert profile.findings[0].figure == "/dev/shm held 60 of its 64 MB."
@@ -195,12 +212,12 @@ def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
     ],
 )
 def test_workers_and_threads_against_eight_cores(clock, workers, threads, busy, figures, code, remedy):
-    with recording() as observer:
+    with recording() as session:
         train(DataLoader(Slow(3, 1e-9)), 0.01)
-        profile = replace(summarise(observer), resources=Resources(8, 1000, cores_busy=busy))
-        (recorded,) = observer.collector.recordings.values()
+        profile = replace(summarise(session), resources=JobResources(8, 1000, cores_busy=busy))
+        (recorded,) = session.recordings.values()
         settings = recorded.facts.settings | {"num_workers": workers}
         facts = replace(recorded.facts, settings=settings, torch_threads=threads)
     loader = replace(profile.loaders[0], settings=settings, **{"load_cpu_share": 1} | figures)
-    found = findings(profile, [[Seen(loader, facts, recorded)]])
+    found = findings(profile, [[LoaderOnRank(loader, facts, recorded)]])
     assert [(each.code, remedy in each.remedy) for each in found] == [(code, True)] * bool(code)

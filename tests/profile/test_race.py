@@ -1,4 +1,4 @@
-"""`--try`: the search on made-up machines, and single turns on real loaders."""
+"""`--try`: the search on made-up machines, and single runs on real loaders."""
 
 import random
 from dataclasses import asdict
@@ -8,33 +8,33 @@ from pytest import approx  # noqa: PT013
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from loaderbench.profile import answer
-from loaderbench.profile.race import Limits, MeasuredStep, Race, RaceError, Setting
-from loaderbench.profile.recorder.channel import HostStep
-from loaderbench.profile.recorder.replay import Racer, StepModel, Turn
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.analysis import answer
+from loaderbench.profile.analysis.summary import summarise
+from loaderbench.profile.recorder.channel import HostTimes, StepModel, TimedRun
+from loaderbench.profile.recorder.replay import Replayer
+from loaderbench.profile.session.race import LoaderSettings, MeasuredStep, RaceError, RaceLimits, SettingsRace
 from profiling import Slow, recording, train
 
 STEP_S = 0.01
-NO_WORKERS, TWO = Setting(0, None, False, False), Setting(2, 2, False, False)
+NO_WORKERS, TWO = LoaderSettings(0, None, False, False), LoaderSettings(2, 2, False, False)
 
 
 def race(batch_s, present, noise=0.01, seed=0, **limits):
     draw = random.Random(seed)
 
-    def turn(setting):
-        if isinstance(seconds := batch_s(setting), str):
-            return Turn(error=seconds)
-        return Turn(max(seconds, STEP_S) * draw.lognormvariate(0, noise), STEP_S, knows_epoch=True)
+    def run(settings):
+        if isinstance(seconds := batch_s(settings), str):
+            return TimedRun(error=seconds)
+        return TimedRun(max(seconds, STEP_S) * draw.lognormvariate(0, noise), STEP_S, knows_epoch=True)
 
-    return Race(turn, present, MeasuredStep(StepModel(STEP_S, 0), 0), Limits(8, **limits)).run()
+    return SettingsRace(run, present, MeasuredStep(StepModel(STEP_S, 0), 0), RaceLimits(8, **limits)).run()
 
 
-def answer_to(outcome, load_s):
-    with recording() as observer:
+def answer_to(result, load_s):
+    with recording() as session:
         train(DataLoader(Slow(30, load_s)), STEP_S)
-        observer.outcome = outcome
-        return answer.lines(summarise(observer))
+        session.race = result
+        return answer.lines(summarise(session))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def answer_to(outcome, load_s):
         (TWO, lambda s: STEP_S + 0.005 * (not s.persistent_workers), {"persistent_workers": True}, 1.5),
         (TWO, lambda s: STEP_S + 0.004 * (s.prefetch_factor != 8), {"prefetch_factor": 8}, 1.4),
         (TWO, lambda s: STEP_S + 0.003 * (not s.pin_memory), {"pin_memory": True}, 1.3),
-        (Setting(32, 2, True, True), lambda s: 0.02 if s.num_workers > 8 else STEP_S, {"num_workers": 8}, 2),
+        (LoaderSettings(32, 2, True, True), lambda s: 0.02 if s.num_workers > 8 else STEP_S, {"num_workers": 8}, 2),
         (TWO, lambda s: "out of memory" if s.num_workers > 4 else 0.08 / (s.num_workers or 0.5), {"num_workers": 4}, 2),
     ],
 )
@@ -69,7 +69,7 @@ def test_where_no_setting_helps_the_dearest_stage_is_named(clock):
 
 
 def test_the_step_leaves_out_its_warm_up_and_the_wait_for_other_ranks():
-    late = [HostStep(seconds, 0.002, 0) for seconds in [3, 0.1, *[0.01] * 10]]
+    late = [HostTimes(seconds, 0.002, 0) for seconds in [3, 0.1, *[0.01] * 10]]
     waiting = [step._replace(wall_s=step.wall_s + 0.05) for step in late]
     assert MeasuredStep.of([waiting, late]).model == StepModel(approx(0.01), approx(0.002))
     with pytest.raises(RaceError, match="the script did 2"):
@@ -77,61 +77,61 @@ def test_the_step_leaves_out_its_warm_up_and_the_wait_for_other_ranks():
 
 
 def test_batches_that_are_fetched_together_share_their_step():
-    model = MeasuredStep.of([[HostStep(seconds, 0, 0) for seconds in [0, 0, 0, 0.08] * 7 + [0, 0]]]).model
+    model = MeasuredStep.of([[HostTimes(seconds, 0, 0) for seconds in [0, 0, 0, 0.08] * 7 + [0, 0]]]).model
     assert (model.burst, model.seconds) == (4, approx(0.02))
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_turn_stands_for_a_whole_epoch_and_reads_new_samples(clock, kind):
+def test_a_run_stands_for_a_whole_epoch_and_reads_new_samples(clock, kind):
     read = []
     dataset = Slow(2000, lambda index: read.append(index) or 0.01)
-    racer, step = Racer(kind(dataset, 2), 1000, None), asdict(StepModel(0.03, 0))
-    turns = racer.turn(asdict(NO_WORKERS), 1, step), racer.turn(asdict(NO_WORKERS), 1)
-    assert [turn.batch_s for turn in turns] == approx([0.05, 0.05])
-    assert turns[0].step_s == approx(0.03)
+    replayer, step = Replayer(kind(dataset, 2), 1000, None), asdict(StepModel(0.03, 0))
+    runs = replayer.run(asdict(NO_WORKERS), 1, step), replayer.run(asdict(NO_WORKERS), 1)
+    assert [run.batch_s for run in runs] == approx([0.05, 0.05])
+    assert runs[0].step_s == approx(0.03)
     assert read == list(range(len(read)))
     assert len(read) < 100
 
 
 @pytest.mark.parametrize(("load_s", "batch_s"), [(0.015, 0.02), (0.05, 0.052)])
 def test_the_stand_in_for_a_gpu_step_overlaps_the_loading(clock, load_s, batch_s):
-    model = MeasuredStep.of([[HostStep(0.002, 0, 0)] * 30], [[0.02] * 29]).model
-    turn = Racer(DataLoader(Slow(1000, load_s)), 1000, None).turn(asdict(NO_WORKERS), 1, asdict(model))
-    assert (turn.batch_s, turn.step_s) == approx((batch_s, 0.02), rel=0.01)
+    model = MeasuredStep.of([[HostTimes(0.002, 0, 0)] * 30], [[0.02] * 29]).model
+    run = Replayer(DataLoader(Slow(1000, load_s)), 1000, None).run(asdict(NO_WORKERS), 1, asdict(model))
+    assert (run.batch_s, run.step_s) == approx((batch_s, 0.02), rel=0.01)
 
 
-def test_a_race_that_is_cut_short_keeps_its_turns_and_the_rounds_that_it_finished(clock):
-    def outcome_after(turns):
-        left = iter(range(turns))
+def test_a_race_that_is_cut_short_keeps_its_runs_and_the_rounds_that_it_finished(clock):
+    def result_after(runs):
+        left = iter(range(runs))
 
-        def batch_s(setting):
+        def batch_s(settings):
             if next(left, None) is None:
                 raise ChildProcessError("it was interrupted")
-            return 0.04 / setting.num_workers if setting.num_workers else 0.05
+            return 0.04 / settings.num_workers if settings.num_workers else 0.05
 
         return race(batch_s, NO_WORKERS, noise=0.001)
 
-    assert answer_to(outcome_after(5), 0.04)[3].startswith(
+    assert answer_to(result_after(5), 0.04)[3].startswith(
         "The race did not finish: it was interrupted. num_workers=2, persistent_workers=True led, at 2.5"
     )
-    late = outcome_after(16)
+    late = result_after(16)
     assert (late.cut_short, late.winners[0][0]) == ("it was interrupted", {"num_workers": 4})
     with pytest.raises(RaceError, match="it was interrupted"):
-        outcome_after(1)
+        result_after(1)
 
 
 def test_persistent_workers_come_with_their_price_and_not_where_they_would_freeze_the_epoch(clock):
-    def batch_s(setting):
-        return STEP_S + 0.005 * (not setting.persistent_workers)
+    def batch_s(settings):
+        return STEP_S + 0.005 * (not settings.persistent_workers)
 
-    outcome = race(batch_s, TWO)
-    assert "persistent_workers changes the random stream" in answer_to(outcome, 0.005)[3]
+    result = race(batch_s, TWO)
+    assert "persistent_workers changes the random stream" in answer_to(result, 0.005)[3]
     assert not race(batch_s, TWO, can_persist=False).winners
 
 
 def test_on_a_busy_host_no_worker_is_tried_that_could_only_take_a_core_from_others():
-    outcome = race(lambda setting: 0.2 / (setting.num_workers or 0.9), NO_WORKERS, most_workers=2)
-    assert max(setting.num_workers for setting in outcome.tried) == 2
+    result = race(lambda settings: 0.2 / (settings.num_workers or 0.9), NO_WORKERS, most_workers=2)
+    assert max(settings.num_workers for settings in result.tried) == 2
 
 
 def test_a_ceiling_that_the_first_steps_do_not_show_is_explained(clock):

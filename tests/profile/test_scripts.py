@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from libraries import missing
-from loaderbench.profile.race import Outcome, Race
+from loaderbench.profile.session.race import RaceResult, SettingsRace, _checked
 from loaderbench.results.statistics import Interval
 from profiling import TORCH, contents, script
 
@@ -29,16 +29,16 @@ def frameworks(monkeypatch):
 
 @pytest.fixture
 def short_race(monkeypatch):
-    """The search is replaced by one turn each for no workers and four. test_race.py has the real one."""
+    """The search is replaced by one run each for no workers and four. test_race.py has the real one."""
 
     def run(race):
-        more = race._present.with_workers(4, False)
-        before, after = race._checked(race._present), race._checked(more)
+        more = race._baseline.with_workers(4, False)
+        before, after = _checked(race._run(race._baseline)), _checked(race._run(more))
         gain = Interval(before.batch_s / after.batch_s)
-        return Outcome(gain, [(more.changes_from(race._present), gain)], step_s=race._step.model.seconds)
+        return RaceResult(gain, [(more.changes_from(race._baseline), gain)], step_s=race._step.model.seconds)
 
-    monkeypatch.setattr("loaderbench.profile.shutdown._TURN_S", 0.1)
-    monkeypatch.setattr(Race, "run", run)
+    monkeypatch.setattr("loaderbench.profile.session.shutdown._RUN_S", 0.1)
+    monkeypatch.setattr(SettingsRace, "run", run)
 
 
 def training_line(name):
@@ -77,7 +77,9 @@ def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch):
 
 
 @pytest.mark.slow
-def test_ranks_without_a_launchers_variables_are_counted_and_race_though_one_is_held(profiled, short_race, monkeypatch):
+def test_ranks_without_a_launchers_variables_are_counted_and_race_though_one_is_blocked(
+    profiled, short_race, monkeypatch
+):
     """As under Slurm or MPI. Rank 1 is left waiting for rank 0's gradients, with its log unflushed."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     Path("model.pt").write_text("trained for a week")

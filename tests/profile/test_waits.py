@@ -23,10 +23,10 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from loaderbench import watch
-from loaderbench.profile import answer
-from loaderbench.profile.observer import observing
+from loaderbench.profile.analysis import answer
+from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.session.collector import open_session
 from profiling import Slow, codes, profile_of, recording, train
 from simulated_device import LateDevice
 
@@ -55,12 +55,12 @@ def test_known_waits_with_two_workers(share, monkeypatch):
         return batch
 
     monkeypatch.setattr(kind, "_next_data", timed)
-    with recording() as observer:
+    with recording() as session:
         for _ in DataLoader(Slow(31, 0.06 if share else 0), num_workers=2):
             arrived.append(time.monotonic())
             time.sleep((1 - share) * 0.03)
             asked.append(time.monotonic())
-        (found,) = summarise(observer).loaders
+        (found,) = summarise(session).loaders
     least, most = (waited / (asked[-1] - asked[0]) for waited in (sum(inside[1:]), sum(arrived[1:]) - sum(asked[:-1])))
     assert least - 0.02 < found.wait_share < most + 0.02
 
@@ -117,10 +117,10 @@ def no_engine(monkeypatch):
 
 @pytest.mark.parametrize(("load_s", "share"), [(0.015, 0), (0.05, 0.6)])
 def test_on_a_gpu_only_its_idle_time_is_a_wait(gpu, load_s, share):
-    with recording() as observer:
+    with recording() as session:
         for _ in DataLoader(Slow(100, load_s)):
             gpu.launch(0.02)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert (profile.loaders[0].wait_share, profile.loaders[0].step_ms) == approx((share, 20), abs=0.001)
     assert ("the GPU waits" in answer.lines(profile)[0]) == bool(share)
     assert "no_pinning" in codes(profile)
@@ -130,13 +130,13 @@ def test_on_a_gpu_only_its_idle_time_is_a_wait(gpu, load_s, share):
 def test_events_go_on_the_stream_and_the_gpu_of_the_backward_pass(gpu, no_engine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_allocated", [900, 100].__getitem__)  # a teacher's weights
     gpu.busy = "side"
-    with recording() as observer:
+    with recording() as session:
         for _ in DataLoader(Slow(100, 0.015)):
             gpu.stream = "side"
             gpu.launch(0.02)
             backward_on("cuda:1")
             gpu.stream = "default"
-        (loader,) = summarise(observer).loaders
+        (loader,) = summarise(session).loaders
     assert (loader.wait_share, loader.step_ms) == approx((0, 20), abs=0.001)
 
 
@@ -149,21 +149,21 @@ def test_accelerates_copy_to_the_gpu_is_a_part_of_the_step(gpu, monkeypatch):
     accelerate = ModuleType("data_loader")
     accelerate.send_to_device = send_to_device
     monkeypatch.setitem(sys.modules, "accelerate.data_loader", accelerate)
-    with recording() as observer:
+    with recording() as session:
         for _ in watch((accelerate.send_to_device(each, 1, non_blocking=False) for each in range(99)), lambda _: 1):
             gpu.launch(0.02)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert (profile.loaders[0].wait_share, profile.loaders[0].step_ms) == approx((0, 25), abs=0.001)
     assert codes(profile) == ["blocking_copy"]
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"])
 def test_on_another_accelerator_the_times_are_said_to_be_the_hosts(clock, no_engine, device):
-    with recording() as observer:
+    with recording() as session:
         for _ in DataLoader(Slow(9, 0.01)):
             backward_on(device)
             time.sleep(0.01)
-        verdict = answer.lines(summarise(observer))[0]
+        verdict = answer.lines(summarise(session))[0]
     assert f"the host waits for data 50% of the time (the {device} device is not timed" in verdict
 
 
@@ -194,11 +194,11 @@ def in_bursts(loader, count):
     ids=["one ahead", "three ahead", "bursts", "recompiles", "the optimiser's first step"],
 )
 def test_the_warm_up_is_left_out(clock, batches, loop, slow_steps):
-    with recording() as observer:
+    with recording() as session:
         for number, batch in enumerate(loop(DataLoader(Slow(batches, 0.02)))):
             train([batch], slow_steps.get(number, 0.02))
-            observer.collector.update()
-        profile = summarise(observer)
+            session.read_recordings()
+        profile = summarise(session)
     (loader,) = profile.loaders
     assert (loader.step_ms, profile.wait_share, loader.pause_share) == approx((20, 0.5, 0))
 
@@ -226,13 +226,13 @@ def save(seconds):
 )
 def test_validation_and_saving_within_an_epoch_are_not_the_step(clock, monkeypatch, tmp_path, other, seconds, is_apart):
     monkeypatch.chdir(tmp_path)
-    with recording() as observer:
+    with recording() as session:
         for number, batch in enumerate(DataLoader(Slow(101, 0.08))):
             train([batch], 0.01)
             if number % 10 == 9:
                 other(seconds)
-        profile = summarise(observer)
-        (stand_in,) = (each.recent for each in observer.collector.recordings.values() if each.totals.batches > 100)
+        profile = summarise(session)
+        (stand_in,) = (each.recent for each in session.recordings.values() if each.totals.batches > 100)
     loader, round_s = profile.worst, 0.9 + seconds
     assert (loader.wait_share, loader.pause_share) == approx((0.8 / round_s, is_apart * seconds / round_s))
     assert loader.step_ms == approx(1000 * fmean(step.step_s for step in stand_in)) == approx(10 if is_apart else 15)
@@ -329,20 +329,20 @@ def of_nodes(dataset):
     ],
 )
 def test_other_kinds_of_loader_are_seen_once_and_named_by_their_line(clock, make):
-    with recording() as observer:
+    with recording() as session:
         train(make(Slow(40, 0.01)), 0.06)
-        (loader,) = summarise(observer).loaders
+        (loader,) = summarise(session).loaders
     assert (loader.batches, loader.samples, loader.wait_share) == (10, 40, approx(0.4))
     assert loader.created_at.endswith(f"test_waits.py:{make.__code__.co_firstlineno + 2 * (make is of_nodes)}")
 
 
 def test_an_iterator_is_watched_in_a_loop_that_calls_next(clock):
-    with recording() as observer:
+    with recording() as session:
         batches = watch((time.sleep(0.03) or [number] * 4 for number in range(100)), count=len)
         for number in range(20):
             assert next(batches) == [number] * 4
             time.sleep(0.07)
-        (loader,) = summarise(observer).loaders
+        (loader,) = summarise(session).loaders
     assert (loader.epochs, loader.samples, loader.wait_share) == (1, 80, approx(0.3))
     assert not hasattr(watch([]), "__next__")
 
@@ -363,46 +363,46 @@ def test_batches_that_cannot_be_counted_give_batches_a_second(clock):
 
 
 def test_a_loader_that_is_made_anew_for_each_epoch_stays_one(clock):
-    with recording() as observer:
+    with recording() as session:
         for _ in range(20):
             train(DataLoader(Slow(5, 0.01)), 0.01)
-        (loader,) = summarise(observer).loaders
+        (loader,) = summarise(session).loaders
     assert (loader.epochs, loader.batches) == (20, 100)
 
 
 def test_of_two_loaders_in_the_same_steps_the_slow_one_is_blamed(clock):
-    with recording() as observer:
+    with recording() as session:
         train(zip(DataLoader(Slow(51)), DataLoader(Slow(50, 0.03), batch_size=1), strict=False), 0.07)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert (profile.bottleneck, profile.worst.batches, profile.worst.wait_share) == ("loader", 50, approx(0.3))
 
 
 def test_a_slow_validation_counts_for_the_job_and_a_pass_before_training_does_not(clock):
-    with recording() as observer:
+    with recording() as session:
         training, validation = DataLoader(Slow(100)), DataLoader(Slow(50, 0.1))
         list(DataLoader(Slow(100, 1)))
         for _ in range(4):
             train(training, 0.05)
             with torch.no_grad():
                 list(validation)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert (profile.worst.batches, profile.worst.wait_share, profile.bottleneck) == (400, 0, "loader")
     assert profile.wait_share == approx(0.5, abs=0.005)
     assert "takes 50% of the whole run" in answer.lines(profile)[3]
     assert answer.lines(replace(profile, command="python train.py"))[3].count("--try") == 1
 
 
-def test_ranks_that_are_late_in_turns_cost_more_than_any_one_waits(clock, monkeypatch):
-    with observing() as observer:
+def test_ranks_that_are_late_in_different_steps_cost_more_than_any_one_waits(clock, monkeypatch):
+    with open_session() as session:
         began = clock.now
         for rank in range(4):
             monkeypatch.setenv("RANK", str(rank))
-            clock.now, recorder = began, Recorder(observer.folder, observer.options)
+            clock.now, recorder = began, Recorder(session.folder, session.options)
             recorder.start()
             for _, index in DataLoader(Slow(101, lambda index, rank=rank: 0.012 * (index % 4 == rank))):
                 time.sleep(0.1 - 0.012 * (int(index) % 4 == rank))
             recorder.stop()
-        profile = summarise(observer)
+        profile = summarise(session)
     assert [loader.wait_share for loader in profile.training] == approx([0.03] * 4)
     assert (profile.bottleneck, profile.wait_share, profile.slowest_rank) == ("loader", approx(0.12, abs=0.002), None)
     assert "late_ranks" in codes(profile)
@@ -413,26 +413,26 @@ def test_a_long_run_takes_no_more_room_than_a_short_one(clock):
         for _ in range(epochs):
             for _ in loader:
                 clock.sleep(0.01)
-            observer.collector.update()
-        return tracemalloc.get_traced_memory()[0] + sum(file.stat().st_size for file in observer.folder.iterdir())
+            session.read_recordings()
+        return tracemalloc.get_traced_memory()[0] + sum(file.stat().st_size for file in session.folder.iterdir())
 
     loader = watch(range(1000), count=lambda batch: 1)
     tracemalloc.start()
     try:
-        with recording() as observer:
+        with recording() as session:
             short, long = room_after(2), room_after(12)
             tracemalloc.stop()
-            (found,) = summarise(observer).loaders
+            (found,) = summarise(session).loaders
     finally:
         tracemalloc.stop()
     assert long - short < 50_000  # a number for each step would take twice that
-    assert sum(stretch.step_s for stretch in found.timeline) == approx(139.99)
+    assert sum(span.step_s for span in found.timeline) == approx(139.99)
 
 
 @pytest.mark.parametrize("broken", ["Meter.open", "Meter.arrive", "Meter.exhaust", "StageSampler.add"])
 def test_a_fault_of_the_recorder_takes_nothing_from_the_loop(monkeypatch, broken):
     monkeypatch.setattr(f"loaderbench.profile.recorder.hooks.{broken}", lambda *_: 1 / 0)
-    with recording() as observer:
+    with recording() as session:
         assert [int(index) for _, index in DataLoader(Slow(5))] == [0, 1, 2, 3, 4]
-        (problem,) = summarise(observer).problems
+        (problem,) = summarise(session).problems
     assert "ZeroDivisionError" in problem

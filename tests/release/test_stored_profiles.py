@@ -5,8 +5,7 @@ import json
 import typing
 from pathlib import Path
 
-from loaderbench.profile.fields import Profile
-from loaderbench.profile.summary import SCHEMA_VERSION
+from loaderbench.profile.fields import SCHEMA_VERSION, Profile
 
 STORED = json.loads((Path(__file__).with_name("profile-1") / "profile.json").read_text())
 

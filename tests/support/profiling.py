@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from loaderbench.profile.observer import observing
+from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.recorder.hooks import Recorder
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.session.collector import open_session
 
 
 class Clock:
@@ -36,12 +36,12 @@ class Slow(torch.utils.data.Dataset):
 
 @contextmanager
 def recording(**options):
-    """Yields the observer, which reads only when it is asked to."""
-    with observing(**options) as observer:
-        recorder = Recorder(observer.folder, observer.options)
+    """Yields the session, which reads only when it is asked to."""
+    with open_session(**options) as session:
+        recorder = Recorder(session.folder, session.options)
         recorder.start()
         try:
-            yield observer
+            yield session
         finally:
             recorder.stop()
 
@@ -54,9 +54,9 @@ def train(loader, step_s=0.0, epochs=1):
 
 
 def profile_of(loader, step_s=0.0, epochs=1):
-    with recording() as observer:
+    with recording() as session:
         train(loader, step_s, epochs)
-        profile = summarise(observer)
+        profile = summarise(session)
     assert not profile.problems
     return profile
 

@@ -1,6 +1,6 @@
 """Starts the recorder in every Python process of a profiled command, because this folder is on its PYTHONPATH.
 
-Any Python may run this file, so its syntax is that of the oldest. It takes loaderbench from beside itself, since the
+Any version of Python may run this file, so it uses only old syntax. It imports loaderbench by its own path, since the
 script's environment may have none, or another version.
 """
 
@@ -23,7 +23,7 @@ try:
 except Exception:  # the job goes on unrecorded, and the answer says that no loader was seen
     pass
 
-# This file hides the user's own, which must still run.
+# This file shadows the user's own sitecustomize, which must still run.
 _this = sys.modules.pop(__name__)
 try:
     importlib.import_module(__name__)

@@ -1,15 +1,17 @@
-"""The scratch folder through which the script's processes and the profiler talk.
+"""The scratch folder through which the script's processes and the profiler talk, and the messages in it.
 
-options.json              what the recorder is asked to do
-control                   the flags that all processes share, and the recorder's first fault
-KEY.loader, KEY.ring      a loader's `Facts`; its `Totals` and latest steps
-KEY.WORKER.stages         a worker's `Stages`
-journal                   what the job did to files, under `--steps` and `--try`
-PID.status                a process's `Status`, while the job is being stopped
-N.request, N.PID.reply    a turn of the race, or the end
+options.json              `RecorderOptions`
+control                   `Control`: flags that all processes share, and the recorder's first error
+KEY.loader                `LoaderFacts` of one loader in one process
+KEY.ring                  its `Totals`, and a ring buffer of its latest `StepRecord`s
+KEY.WORKER.stages         `StageTimes` of one of its workers
+journal                   `Journal`: what the job did to files, under `--steps` and `--try`
+PID.status                `StopStatus` of a process, while the job is being stopped
+N.request, N.PID.reply    one run of the race and its `TimedRun`; an empty request asks the process to clean up
 """
 
 import json
+import math
 import mmap
 import os
 import struct
@@ -20,61 +22,63 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FOLDER_VARIABLE = "LOADERBENCH_PROFILE"
-READING, COLLATING = "read and decode", "collate"
-Settings = dict[str, Any]  # the arguments of a DataLoader that are raced
+READING, COLLATING = "read and decode", "collate"  # the two stages that are not transforms
+DataLoaderArgs = dict[str, Any]  # the arguments that a race varies, such as num_workers
 
 
 @dataclass(frozen=True)
-class Options:
+class RecorderOptions:
     profiler_pid: int
-    steps: int | None = None  # of the training loader, after which the script ends
+    steps: int | None = None  # stop the script after so many batches of its training loader
     race: bool = False
-    loader: str | None = None  # FILE:LINE of the training loader, where the user has named it
-    backups: str | None = None  # the folder for the files that the script replaces before it trains
+    loader: str | None = None  # FILE:LINE of the training loader, if the user has named it
+    backups: str | None = None  # the folder for copies of the files that the script replaces before it trains
 
 
 @dataclass
-class Facts:
-    """What is known of a loader in one process, beside its times."""
+class LoaderFacts:
+    """What is known of a loader in one process, apart from its times."""
 
-    created_at: str
-    ordinal: int  # among the loaders of that line
-    kind: str
+    created_at: str  # FILE:LINE
+    ordinal: int  # among the loaders that this line makes
+    kind: str  # its class's name
     pid: int
     rank: int = 0
     made_by: str | None = None  # the library that made it on the script's behalf
-    settings: Settings | None = None
-    is_iterable: bool = False
+    settings: DataLoaderArgs | None = None  # None if it is not a DataLoader
+    has_own_iter: bool = False  # a subclass overrides DataLoader's `__iter__`
+    is_iterable: bool = False  # its dataset is an IterableDataset
     epoch_batches: int | None = None  # as its sampler declares
     longest_list: tuple[str, int] | None = None  # an attribute of the dataset, and its length
     torch_threads: int = 1
     in_background: bool = False  # read by another thread than the main one
     grad_enabled: bool = False
-    builds_graph: bool = False  # a step trained: autograd recorded something, or a CUDA graph was replayed
+    trains: bool = False  # in one of its steps autograd recorded something, or a CUDA graph was replayed
     on_gpu: bool = False
     untimed_device: str | None = None  # the step runs on an accelerator whose own clock is not read
     blocking_copy: bool = False  # Accelerate waits for the GPU as it copies each batch
-    uncounted: str | None = None  # what a batch looked like whose samples could not be counted
-    same_order: bool = False  # its sampler shuffles by `set_epoch`, and all epochs of training had the same
+    uncounted: str | None = None  # the shape of a batch whose samples could not be counted
+    same_order: bool = False  # its sampler shuffles by `set_epoch`, and the epoch never changed
     repeats: bool = False  # all workers deliver the same data
-    unsharded: bool = False  # an iterable dataset in whose code no split by worker was found
-    shared_file: str | None = None  # the dataset reads it through a handle that forked workers share
-    shared_generator: str | None = None  # an attribute of the dataset, of which each worker gets the same copy
+    unsharded: bool = False  # no split by worker was found in the code of its iterable dataset
+    shared_file: str | None = None  # the dataset reads this through a handle that forked workers share
+    shared_generator: str | None = None  # the dataset's random generator, of which each worker gets the same copy
     memory_cache: str | None = None  # an attribute in which the dataset keeps the samples that it has loaded
     lacks_main_guard: bool = False  # a worker that is not forked would run the whole script again
-    keeps_epoch: bool = False  # the dataset has a `set_epoch`, which persistent workers would not see
+    has_set_epoch: bool = False  # the dataset has a `set_epoch`, which persistent workers would not see
 
     def is_named(self, name: str) -> bool:
         return is_at(self.created_at, name)
 
 
 def is_at(created_at: str, name: str) -> bool:
+    """Whether the user's FILE:LINE means this place. Leading folders may be left out."""
     return f"/{created_at}".endswith(f"/{name.removeprefix('./')}")
 
 
 @dataclass(slots=True)
 class Totals:
-    """A step is timed with the wait before it. A loader's first step is left out, as is one whose end was not seen."""
+    """Sums over a loader's batches. The times leave out its first step, and any step whose end was not seen."""
 
     epochs: int = 0
     batches: int = 0
@@ -82,23 +86,27 @@ class Totals:
     first_epoch_batches: int = 0
     first_epoch_ended: bool = False
     first_step_trained: bool = False
-    first_start_s: float = 0.0
+    first_start_s: float = 0.0  # the wait for the very first batch
     timed_batches: int = 0
     timed_samples: int = 0
     wait_s: float = 0.0
     step_s: float = 0.0
-    starts: int = 0  # of later epochs
+    starts: int = 0  # of epochs after the first
     start_s: float = 0.0  # their part of `wait_s`
     copy_s: float = 0.0  # Accelerate's copies to the device, a part of `step_s`
 
 
-class HostStep(NamedTuple):
+class HostTimes(NamedTuple):
+    """How a step used the host's cores."""
+
     wall_s: float = 0.0
-    busy_s: float = 0.0  # the main thread ran, or waited for a core
+    busy_s: float = 0.0  # the training thread ran, or waited for a core
     others_s: float = 0.0  # CPU time of the other threads
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
+    """A step, and the wait for its batch."""
+
     arrived: float  # on the monotonic clock, which all processes share
     wait_s: float
     step_s: float
@@ -106,56 +114,84 @@ class Step(NamedTuple):
     starts_epoch: bool
     trained: bool
     interrupted: bool  # the script also validated or saved in it
-    host: HostStep = HostStep()  # only under `--steps` and `--try`
+    host: HostTimes = HostTimes()  # measured only under `--steps` and `--try`
 
 
 @dataclass
-class Stages:
-    """Of one worker and those that had its number before. The seconds are scaled up from the sampled batches."""
+class StageTimes:
+    """Loading time of one worker number, across restarts. The seconds are scaled up from the sampled batches."""
 
     pid: int
     batches: int = 0
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, and waiting for a core
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
 
 class Activity(IntEnum):
-    """What a process that is being stopped still does."""
+    """How likely it is that a process that is being stopped is still saving."""
 
     IDLE = 0
     BUSY = 1  # a thread runs with no sign of a save, or has saved and now waits
-    SAVING = 2  # such a thread has changed files, or Python would wait for it at exit
-    WRITING = 3  # and it has one of them open
+    SAVING = 2  # a running thread has changed files, or is one that Python would join at exit
+    WRITING = 3  # a running thread still has a file open that it changed
 
 
 @dataclass(frozen=True)
-class Status:
+class StopStatus:
     """What a process tells the profiler as it stops."""
 
     key: str | None  # of its training loader
-    obstacle: str | None  # to a race
     ranks_on_host: int  # as its launcher says, or 1
     at_last_step: bool
-    held: str | None  # what it was about to do to a file, such as "overwrite /runs/last.pt"
+    blocked_op: str | None  # what it was kept from doing, such as "overwrite /runs/last.pt"
     activity: int
-    unfinished: list[str]  # the files that running threads have open
-    exit_would_wait: bool  # a thread that saves is no daemon
+    unfinished: list[str]  # the files that running threads have open for writing
+    exit_would_wait: bool  # a saving thread is not a daemon
     flushed: bool
 
 
+@dataclass(frozen=True)
+class StepModel:
+    """The script's training step for each batch, as the race emulates it."""
+
+    host_s: float
+    busy_s: float  # the part of `host_s` that needs a core
+    is_parallel: bool = False  # it computes on all of torch's threads
+    device_s: float = 0.0
+    burst: int = 1  # batches that are fetched at once, as for gradient accumulation
+
+    @property
+    def seconds(self) -> float:
+        return max(self.host_s, self.device_s)
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    """The result of one short epoch of the race."""
+
+    batch_s: float = math.nan  # a whole epoch's time for each batch, including its start and its end
+    step_s: float = math.nan  # the emulated step with no loader beside it; only the first run measures it
+    knows_epoch: bool = False  # False if the epoch's length is unknown: `batch_s` is then the steady pace
+    error: str | None = None
+    different_samples: bool = False  # the error is that these settings change the data
+    would_write: bool = False  # the error is that the dataset tried to write a file
+
+
 class Flag(IntEnum):
-    TRAINING = 0  # it has begun, so under `--try` the files from before the command are protected
-    STOP_WANTED = 1  # by a process of the script's
-    STOPPING = 2  # no thread takes another step. This flag and the following are the profiler's
-    FLUSHING = 3  # no thread begins another file
-    RACING = 4  # a process that starts from now on is the race's
+    # Set by the script's processes:
+    TRAINING = 0  # training has begun, so `--try` protects the pre-existing files from here on
+    STOP_WANTED = 1
+    # Set by the profiler, in this order:
+    STOPPING = 2  # no thread may take another step
+    FLUSHING = 3  # no thread may begin another file
+    RACING = 4  # any process that starts from here on belongs to the race
 
 
 class Control:
-    """Shared memory that exists before the command starts, so that it still works when the disk is full."""
+    """Flags in shared memory. It is allocated before the command starts, so it still works once the disk is full."""
 
-    _HELD_AT, _FAULT, _SIZE = slice(8, 16), 16, 1024
+    _BLOCKED_STEP, _ERROR, _SIZE = slice(8, 16), 16, 1024  # offsets, after the flags
 
     def __init__(self, folder: Path, create: bool = False) -> None:
         self._memory = _mapped(folder / "control", self._SIZE if create else 0)
@@ -166,34 +202,36 @@ class Control:
     def is_set(self, flag: Flag) -> bool:
         return self._memory[flag] == 1
 
-    def hold_step(self, began: float) -> None:
-        """A rank was held in the step that began then, so what all ranks have saved since is incomplete."""
-        self._memory[self._HELD_AT] = struct.pack("d", self.held_step() or began)
+    def mark_blocked_step(self, began: float) -> None:
+        """A rank was blocked in the step that began then, so what any rank has saved since is a partial checkpoint."""
+        self._memory[self._BLOCKED_STEP] = struct.pack("d", self.blocked_step_began() or began)
 
-    def held_step(self) -> float:
-        return float(struct.unpack("d", self._memory[self._HELD_AT])[0])
+    def blocked_step_began(self) -> float:
+        """0 if no rank was blocked."""
+        return float(struct.unpack("d", self._memory[self._BLOCKED_STEP])[0])
 
     def report(self, error: BaseException) -> None:
-        if not self.fault():
-            text = f"{type(error).__name__}: {error}".encode("ascii", "replace")[: self._SIZE - self._FAULT]
-            self._memory[self._FAULT : self._FAULT + len(text)] = text
+        """Keeps the first error of the recorder's own."""
+        if not self.error():
+            text = f"{type(error).__name__}: {error}".encode("ascii", "replace")[: self._SIZE - self._ERROR]
+            self._memory[self._ERROR : self._ERROR + len(text)] = text
 
-    def fault(self) -> str:
-        return self._memory[self._FAULT :].rstrip(b"\0").decode("ascii")
+    def error(self) -> str:
+        return self._memory[self._ERROR :].rstrip(b"\0").decode("ascii")
 
 
 _TOTALS, _STEP = struct.Struct("qqqq??dqqddqdd"), struct.Struct("dddq???ddd")
-_CAPACITY = 8192  # steps. If they are read too late, the totals are still exact
+_CAPACITY = 8192  # steps. If the profiler reads too late it misses some, but the totals stay exact
 
 
-class Ring:
-    """Shared memory: writing costs no system call, and what was written outlives a process that is killed."""
+class StepRing:
+    """A loader's totals and latest steps in shared memory: writing costs no system call, and survives `kill -9`."""
 
     def __init__(self, path: Path, create: bool = False) -> None:
         self._memory = _mapped(path, _TOTALS.size + _CAPACITY * _STEP.size if create else 0)
 
     def put_totals(self, t: Totals) -> None:
-        # Packed apart, since `pack_into` first clears its target, which a reader could see.
+        # Not `pack_into`, which first zeroes its target: a reader could see that.
         self._memory[: _TOTALS.size] = _TOTALS.pack(
             t.epochs, t.batches, t.samples, t.first_epoch_batches, t.first_epoch_ended, t.first_step_trained,
             t.first_start_s, t.timed_batches, t.timed_samples, t.wait_s, t.step_s, t.starts, t.start_s, t.copy_s,
@@ -205,13 +243,13 @@ class Ring:
     def totals(self) -> Totals:
         return Totals(*_TOTALS.unpack(self._memory[: _TOTALS.size]))
 
-    def steps(self, begin: int, end: int) -> list[Step]:
+    def steps(self, begin: int, end: int) -> list[StepRecord]:
         rows = (_STEP.unpack_from(self._memory, _offset(index)) for index in range(max(begin, end - _CAPACITY), end))
-        return [Step._make((*row[:-3], HostStep(*row[-3:]))) for row in rows]
+        return [StepRecord._make((*row[:-3], HostTimes(*row[-3:]))) for row in rows]
 
 
 def _mapped(path: Path, new_size: int) -> mmap.mmap:
-    if new_size:  # written out, since a full disk under a sparse file would kill the job with SIGBUS
+    if new_size:  # not a sparse file: on a full disk, touching its pages would kill the job with SIGBUS
         path.write_bytes(bytes(new_size))
     with path.open("r+b") as file:
         return mmap.mmap(file.fileno(), 0)
@@ -224,10 +262,10 @@ def _offset(index: int) -> int:
 class Journal:
     """The last thing that the job did to each path, in any of its processes."""
 
-    OWN = "own"  # it made the file or replaced all of it, so the contents are its own
-    CHANGED = "changed"  # it added to an earlier file, or moved one here
-    DELETED = "deleted"  # an earlier file
-    TRANSIENT = "transient"  # its shared memory, a lock or a temporary folder, which its exit would have removed
+    OWN = "own"  # the job created the file or replaced all of it
+    CHANGED = "changed"  # it added to a pre-existing file, or moved one here
+    DELETED = "deleted"  # it deleted a pre-existing file
+    TRANSIENT = "transient"  # shared memory, a lock or a temporary folder, which a normal exit would remove
 
     def __init__(self, folder: Path) -> None:
         self._path, self._read, self._lock = folder / "journal", 0, threading.Lock()
@@ -248,22 +286,22 @@ class Journal:
 
 
 def write(path: Path, value: object) -> None:
-    """A message appears whole or not at all."""
+    """Writes a message atomically, as JSON."""
     temporary = path.with_name(f"{os.getpid()}-{threading.get_ident()}.tmp")
     temporary.write_text(json.dumps(value, default=vars), encoding="ascii")
     temporary.replace(path)
 
 
 def read(path: Path) -> Any:
-    """None until it has been written."""
+    """A message, or None if it has not been written yet."""
     try:
         return json.loads(path.read_bytes())
     except FileNotFoundError:
         return None
 
 
-def put_stages(path: Path, stages: Stages) -> None:
-    """In place, since replacing a file takes milliseconds on some file systems."""
+def put_stages(path: Path, stages: StageTimes) -> None:
+    """Writes in place, since this runs in workers and replacing a file takes milliseconds on some file systems."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.write(descriptor, json.dumps(vars(stages)).encode())
@@ -271,9 +309,9 @@ def put_stages(path: Path, stages: Stages) -> None:
         os.close(descriptor)
 
 
-def get_stages(path: Path) -> Stages | None:
-    """None until they have been written, or just while they are. The end of a longer text may follow them."""
-    try:
-        return Stages(**json.JSONDecoder().raw_decode(path.read_text(encoding="ascii"))[0])
+def get_stages(path: Path) -> StageTimes | None:
+    """None before the first write, or in the middle of one."""
+    try:  # `raw_decode` ignores the tail of a longer text that was there before
+        return StageTimes(**json.JSONDecoder().raw_decode(path.read_text(encoding="ascii"))[0])
     except (FileNotFoundError, TypeError, ValueError):
         return None

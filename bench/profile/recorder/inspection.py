@@ -1,62 +1,70 @@
-"""What can be learnt of a loader, its dataset and its process by looking, without drawing on any of them."""
+"""What can be learnt of a loader and its dataset from their attributes and code, without loading a sample."""
 
+import itertools
 import os
+import random
 import sys
 import sysconfig
 import threading
 import traceback
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from numbers import Number
 from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from loaderbench.profile.recorder.channel import Facts, Settings
+from loaderbench.profile.recorder.channel import DataLoaderArgs, LoaderFacts
 from loaderbench.timing import counting
 
-RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
+_RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _STANDARD_LIBRARY, _OURS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
+_MOST_OBJECTS, _MOST_ITEMS = 3000, 16  # that are looked at: in a search of the dataset's code, and in each container
 
 
-class Origin(NamedTuple):
-    created_at: str
-    made_by: str | None
-    callers: tuple[str, ...]  # a helper may make several loaders on one line
+# Whose code is running
 
 
-def origin() -> Origin:
-    """The script's line that is running, and the library between it and us."""
+class CallSite(NamedTuple):
+    created_at: str  # FILE:LINE
+    made_by: str | None  # the library that this line called, if it did not make the loader itself
+    callers: tuple[str, ...]  # the script's whole stack, since a helper may make several loaders on one line
+
+
+def call_site() -> CallSite:
+    """The innermost line of the script's own that is running."""
     own, libraries = list[str](), []
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         is_base_class = frame.f_code.co_name == "__init__" and hasattr(type(frame.f_locals.get("self")), "__iter__")
-        if file.startswith(_OURS) or (is_base_class and not own and _is_loader(frame.f_locals["self"])):
+        if file.startswith(_OURS) or (is_base_class and not own and _is_data_loader(frame.f_locals["self"])):
             continue
-        if is_users(file):
+        if _is_user_code(file):
             own.append(f"{file.removeprefix(os.getcwd() + os.sep)}:{line}")  # noqa: PTH109
-        elif not own and frame.f_code.co_name != "wrapper":  # as Lightning puts around every constructor
+        elif not own and frame.f_code.co_name != "wrapper":  # Lightning puts one around every constructor
             libraries.append((str(frame.f_globals.get("__name__")).partition(".")[0], f"{file}:{line}"))
-    if not own:  # an installed program
-        return Origin(libraries[0][1] if libraries else "?", None, ())
-    return Origin(own[0], libraries[-1][0] if libraries else None, tuple(own))
-
-
-def is_users(file: str) -> bool:
-    """Whether this code is the script's own, and not installed."""
-    return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen")))
+    if not own:  # the training program is itself an installed package
+        return CallSite(libraries[0][1] if libraries else "?", None, ())
+    return CallSite(own[0], libraries[-1][0] if libraries else None, tuple(own))
 
 
 def is_called_by_library() -> bool:
-    """Whether an installed package, and not the script, has called into the standard library here."""
+    """Whether the nearest caller outside the standard library is an installed package, and not the script."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = (file for file in files if is_users(file) or ("-packages" in file and not file.startswith(_OURS)))
-    return not is_users(next(callers, ""))
+    callers = (file for file in files if _is_user_code(file) or ("-packages" in file and not file.startswith(_OURS)))
+    return not _is_user_code(next(callers, ""))
 
 
-def _is_loader(value: object) -> bool:
-    return any(cls.__name__ == "DataLoader" for cls in type(value).__mro__)
+def _is_user_code(file: str) -> bool:
+    return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen")))
+
+
+# The loader
 
 
 def unwrapped(loader: Any) -> Any:
-    """The loader inside Accelerate's wrapper, or inside our own."""
+    """The loader inside Accelerate's wrapper, or inside `watch`'s."""
     while (inner := getattr(loader, "__dict__", {}).get("base_dataloader")) is not None:
         loader = inner
     return loader
@@ -67,48 +75,39 @@ def dataset_of(loader: Any) -> Any:
 
 
 def own_count(loader: Any) -> counting.Count | None:
-    """The function that was given to `watch`."""
+    """The `count` that was given to `watch`."""
     return getattr(loader, "__dict__", {}).get("count_samples")
 
 
-def settings_of(loader: Any) -> Settings | None:
+def settings_of(loader: Any) -> DataLoaderArgs | None:
     inner = unwrapped(loader)
-    return {name: getattr(inner, name) for name in RACED} if _is_loader(inner) else None
+    return {name: getattr(inner, name) for name in _RACED} if _is_data_loader(inner) else None
 
 
-def describe(loader: Any, facts: Facts) -> None:
-    """Fills in what holds as its first batch arrives. By then the script has set up its ranks and threads."""
-    torch, inner = sys.modules.get("torch"), unwrapped(loader)
-    facts.rank = int(_distributed().get_rank() if _distributed() else os.environ.get("RANK", 0))
-    facts.in_background = threading.current_thread() is not threading.main_thread()
-    facts.grad_enabled = _is_grad_enabled()
-    facts.torch_threads = torch.get_num_threads() if torch else 1
-    facts.settings = settings_of(loader)
-    if torch and facts.settings:
-        facts.is_iterable = isinstance(inner.dataset, torch.utils.data.IterableDataset)
-        facts.longest_list = max(_lists(inner.dataset), key=lambda found: found[1], default=None)
-        # The length of a user's own batch sampler may shuffle, or take minutes.
-        if not facts.is_iterable and type(inner.batch_sampler) is torch.utils.data.BatchSampler:
-            facts.epoch_batches = length(inner.batch_sampler)
+def _is_data_loader(value: object) -> bool:
+    return any(cls.__name__ == "DataLoader" for cls in type(value).__mro__)
 
 
-def _distributed() -> Any:
-    module = sys.modules.get("torch.distributed")
-    return module if module and module.is_available() and module.is_initialized() else None
+def has_iterable_dataset(loader: Any) -> bool:
+    return isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
 
 
-def _is_grad_enabled() -> bool:
-    return bool(sys.modules["torch"].is_grad_enabled()) if "torch" in sys.modules else True
+def forks_workers(loader: Any) -> bool:
+    """Whether its workers are forked, or would be if it had some."""
+    context, default = loader.multiprocessing_context, sys.modules["multiprocessing"]
+    method = context.get_start_method() if context else default.get_start_method(allow_none=True)
+    return bool((method or default.get_all_start_methods()[0]) == "fork")
 
 
-def autograd_position() -> int:
-    """Grows whenever autograd records an operation, which tells training from a pass that only reads."""
-    read = getattr(sys.modules.get("torch.autograd"), "_get_sequence_nr", None)
-    return int(read()) if read else 0
+def length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # iterable datasets refuse with all sorts of errors
+        return None
 
 
 def sampler_order(loader: Any) -> object:
-    """What decides the order of a sampler that shuffles by `set_epoch`. None for any other, and in an evaluation."""
+    """The epoch and seed of a sampler that shuffles by `set_epoch`. None for other samplers, and under `no_grad`."""
     inner = unwrapped(loader)
     batcher = getattr(inner, "batch_sampler", None)
     sampler: Any = getattr(inner if batcher is None else batcher, "sampler", None)
@@ -117,28 +116,159 @@ def sampler_order(loader: Any) -> object:
     return repr((sampler.epoch, getattr(sampler, "seed", None))) if hasattr(sampler, "epoch") else None
 
 
-def length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except Exception:  # iterable datasets refuse in all sorts of ways
-        return None
+def describe(loader: Any, facts: LoaderFacts) -> None:
+    """Fills in `facts`. It is called on the first batch, by when the script has set up its ranks and threads."""
+    torch, distributed = sys.modules.get("torch"), sys.modules.get("torch.distributed")
+    has_group = distributed and distributed.is_available() and distributed.is_initialized()
+    facts.rank = int(distributed.get_rank() if distributed and has_group else os.environ.get("RANK", 0))
+    facts.in_background = threading.current_thread() is not threading.main_thread()
+    facts.grad_enabled = _is_grad_enabled()
+    facts.torch_threads = torch.get_num_threads() if torch else 1
+    facts.settings = settings_of(loader)
+    if facts.settings:
+        _describe_data_loader(unwrapped(loader), facts)
 
 
-def nested_datasets(dataset: Any, depth: int = 3) -> Iterator[Any]:
+def _describe_data_loader(loader: Any, facts: LoaderFacts) -> None:
+    dataset = loader.dataset
+    defines_iter = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
+    facts.has_own_iter = defines_iter.__module__.partition(".")[0] not in ("torch", "torchdata")
+    facts.lacks_main_guard = not (loader.num_workers or forks_workers(loader) or _has_main_guard())
+    if torch := sys.modules.get("torch"):
+        facts.is_iterable = has_iterable_dataset(loader)
+        # Only torch's own batch sampler is asked: `len` of a user's may shuffle, or take minutes.
+        if not facts.is_iterable and type(loader.batch_sampler) is torch.utils.data.BatchSampler:
+            facts.epoch_batches = length(loader.batch_sampler)
+    lists = ((name, len(value)) for name, value in _attributes(dataset) if isinstance(value, list | tuple | dict))
+    facts.longest_list = max(lists, key=lambda found: found[1], default=None)
+    facts.unsharded = facts.is_iterable and not may_shard(loader)
+    facts.has_set_epoch = any(map(_has_own_set_epoch, _nested_datasets(dataset)))
+    facts.shared_generator = _shared_generator(loader)
+
+
+def _is_grad_enabled() -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled()) if "torch" in sys.modules else True
+
+
+def _has_main_guard() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "__main__")
+    return all("__main__" in frame.f_code.co_consts for frame in frames if frame.f_code.co_name == "<module>")
+
+
+# The dataset's attributes
+
+
+def cached_samples(dataset: Any) -> dict[str, int]:
+    """How many objects each container or `functools.cache` of the dataset holds, apart from numbers and text."""
+    counts = {}
+    for name, value in _attributes(dataset):
+        if type(value) is list and any(each is None for each in value[:_MOST_ITEMS]):  # a cache of `[None] * n`
+            counts[name] = sum(each is not None for each in value)
+        elif issubclass(type(value), dict | list):
+            latest: Any = next(reversed(value.values() if isinstance(value, dict) else value), [])
+            counts[name] = 0 if isinstance(latest, Number | str) else len(value)
+    for cls in map(type, _nested_datasets(dataset)):
+        caches = {name: member for name, member in vars(cls).items() if hasattr(type(member), "cache_info")}
+        counts |= {f"{cls.__name__}.{name}": cache.cache_info().currsize for name, cache in caches.items()}
+    return counts
+
+
+def _nested_datasets(dataset: Any, depth: int = 3) -> Iterator[Any]:
     """The dataset, and those within a Subset, a ConcatDataset and their like."""
     yield dataset
     for name in ("dataset", "datasets") if depth else ():
         value = getattr(dataset, "__dict__", {}).get(name, [])
         for inner in value[:8] if isinstance(value, list) else [value]:
-            yield from nested_datasets(inner, depth - 1)
+            yield from _nested_datasets(inner, depth - 1)
 
 
-def attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """Such as `Photos.paths` with its value, of the nested datasets too."""
-    for each in nested_datasets(dataset):
+def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Names such as `Photos.paths`, with their values. Those of nested datasets are included."""
+    for each in _nested_datasets(dataset):
         for name, value in list(getattr(each, "__dict__", {}).items()):
             yield f"{type(each).__name__}.{name}", value
 
 
-def _lists(dataset: Any) -> Iterator[tuple[str, int]]:
-    return ((name, len(value)) for name, value in attributes(dataset) if isinstance(value, list | tuple | dict))
+def _has_own_set_epoch(dataset: Any) -> bool:
+    """A library's `set_epoch` does not count, since those share the epoch with their workers."""
+    code = getattr(getattr(type(dataset), "set_epoch", None), "__code__", None)
+    return code is not None and _is_user_code(code.co_filename)
+
+
+def _shared_generator(loader: Any) -> str | None:
+    """A random generator that the dataset uses after `__init__`, and does not seem to seed for each worker."""
+    generators = (name for name, value in _attributes(loader.dataset) if _is_generator(value))
+    name = next((name for name in generators if name.partition(".")[2] in _names_after_init(loader.dataset)), None)
+    return name if name and "get_worker_info" not in _reachable_names(loader.dataset, loader.worker_init_fn) else None
+
+
+def _is_generator(value: Any) -> bool:
+    cls = type(value)
+    is_numpys = cls.__module__.startswith("numpy.random") and cls.__name__ in ("Generator", "RandomState")
+    return is_numpys or cls is random.Random or cls is sys.modules["torch"].Generator
+
+
+# The dataset's code
+
+
+def may_shard(loader: Any) -> bool:
+    """Whether the code of an iterable dataset, or what it uses, asks which worker it is and how many there are."""
+    names = _reachable_names(loader.dataset, loader.worker_init_fn)
+    return "apply_sharding" in names or ("num_workers" in names and any("worker_info" in name for name in names))
+
+
+def _names_after_init(dataset: Any) -> set[str]:
+    """The identifiers in the dataset's methods other than `__init__`."""
+    classes = [cls for each in _nested_datasets(dataset) for cls in type(each).__mro__]
+    methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
+    return {name for method in methods if type(method) is FunctionType for name in _code_names(method.__code__)}
+
+
+def _reachable_names(*roots: Any) -> set[str]:
+    """The identifiers in these objects' methods, in their attributes' methods, and in what those call."""
+    names: set[str] = set()
+    seen: dict[int, Any] = {}
+    waiting = deque(roots)
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if id(each := waiting.popleft()) not in seen:
+            seen[id(each)] = each
+            used = set(_code_names(each.__code__)) if type(each) is FunctionType else set()
+            names |= used
+            waiting += _referents(each, used)
+    return names
+
+
+def _code_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names + code.co_varnames
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_names(constant)
+
+
+def _referents(value: Any, used: set[str]) -> list[Any]:
+    """What `value` refers to. Only `type` and `vars` are used, so that none of the script's code runs."""
+    cls = type(value)
+    if cls is FunctionType:
+        found = [value.__globals__[name] for name in used if name in value.__globals__]
+        spaces = [vars(each) for each in found if type(each) is ModuleType]
+        found += [space[name] for space in spaces for name in used if name in space]
+        with suppress(ValueError):  # an empty cell
+            found += [cell.cell_contents for cell in value.__closure__ or ()]
+        return [each for each in found if not _is_base_library(each)]
+    if cls in (MethodType, staticmethod, classmethod):
+        return [value.__func__]
+    if issubclass(cls, type):
+        return [member for base in value.__mro__ if not _is_base_library(base) for member in vars(base).values()]
+    if cls in (list, tuple, dict):
+        return list(itertools.islice(value.values() if cls is dict else value, _MOST_ITEMS))
+    if cls.__name__ == "partial":
+        return [value.func, value.args, value.keywords]
+    if _is_base_library(cls) or not cls.__dictoffset__:
+        return []
+    return [cls, *object.__getattribute__(value, "__dict__").values()]
+
+
+def _is_base_library(value: Any) -> bool:
+    """The standard library, NumPy and torch are not searched: DataLoader names workers whatever the dataset does."""
+    module = str(value.__module__ if type(value) is FunctionType or issubclass(type(value), type) else "")
+    return module.partition(".")[0] in {"numpy", "torch", *sys.stdlib_module_names} and "datapipes" not in module

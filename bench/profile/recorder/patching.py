@@ -1,4 +1,4 @@
-"""Changing other libraries' classes without importing them, and changing them back."""
+"""Monkey-patching other libraries once the script imports them, and undoing it."""
 
 import functools
 import operator
@@ -8,11 +8,13 @@ from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
 from typing import Any
 
-Function = Callable[..., Any]
+AnyCallable = Callable[..., Any]
 _ABSENT = object()
 
 
 class Patches:
+    """Attributes that have been replaced, with their originals."""
+
     def __init__(self) -> None:
         self._originals: dict[tuple[Any, str], Any] = {}
 
@@ -24,8 +26,8 @@ class Patches:
         setattr(owner, name, value)
         self._originals.setdefault((owner, name), original)
 
-    def wrap(self, owner: Any, name: str, around: Function) -> None:
-        """`around` is given the original and its arguments. Libraries that read the signature see the original's."""
+    def wrap(self, owner: Any, name: str, around: AnyCallable) -> None:
+        """Calls go to `around(original, *args, **kwargs)`. Libraries that read the signature see the original's."""
         if self.has(owner, name):
             return
         original = getattr(owner, name)
@@ -36,19 +38,19 @@ class Patches:
 
         self.set(owner, name, _Method(wrapper, original) if isinstance(owner, type) else wrapper)
 
-    def wrap_builtin(self, owner: Any, name: str, around: Function) -> None:
-        """Like the built-in function, the wrapper does not become a method where a class holds it."""
+    def wrap_builtin(self, owner: Any, name: str, around: AnyCallable) -> None:
+        """Like `wrap`. Just as a built-in, the wrapper does not turn into a method when it is stored in a class."""
         self.set(owner, name, _Builtin(around, getattr(owner, name)))
 
-    def wrap_class(self, owner: Any, name: str, before: Function) -> None:
-        """`before` is given the arguments of each new instance of a compiled class."""
+    def wrap_class(self, owner: Any, name: str, before: AnyCallable) -> None:
+        """Replaces a compiled class by a subclass that calls `before(args, kwargs)` for each new instance."""
         original = getattr(owner, name)
 
         def new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             before(args, kwargs)
             return original.__new__(cls, *args, **kwargs)
 
-        self.set(owner, name, _Like(name, (original,), {"__new__": new, "__module__": original.__module__}))
+        self.set(owner, name, _StandInType(name, (original,), {"__new__": new, "__module__": original.__module__}))
 
     def undo(self) -> None:
         while self._originals:
@@ -60,9 +62,9 @@ class Patches:
 
 
 class _Method:
-    """A wrapper in a class. dill and cloudpickle copy a script's own classes, and must get the original instead."""
+    """A wrapped method that pickles as its original, since dill and cloudpickle copy a script's classes by value."""
 
-    def __init__(self, wrapper: Function, original: Function) -> None:
+    def __init__(self, wrapper: AnyCallable, original: AnyCallable) -> None:
         self._wrapper, self.__wrapped__ = wrapper, original
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -76,7 +78,7 @@ class _Method:
 
 
 class _Builtin:
-    def __init__(self, around: Function, original: Function) -> None:
+    def __init__(self, around: AnyCallable, original: AnyCallable) -> None:
         self._around, self._original = around, original
         functools.update_wrapper(self, original)
 
@@ -87,15 +89,15 @@ class _Builtin:
         return self._original.__name__
 
 
-class _Like(type):
-    """Of a subclass that stands in for its base."""
+class _StandInType(type):
+    """The metaclass of a subclass that replaces its base: instances of the base still pass `isinstance`."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.__mro__[1])
 
 
 class ImportWatcher:
-    """Calls back once a module has been imported, be that earlier or later."""
+    """Calls back once a module has been imported, or at once if it already is. It never imports one itself."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
@@ -115,11 +117,11 @@ class ImportWatcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not (callbacks := self._waiting.pop(name, None)):
             return None
-        try:  # with the name taken out, a finder that asks all the others does not come back here
+        try:  # the name is taken out meanwhile, so that asking all finders does not recurse into this one
             specs = (each.find_spec(name, path, target) for each in sys.meta_path if hasattr(each, "find_spec"))
             spec: Any = next(filter(None, specs), None)
         finally:
-            self._waiting[name] = callbacks  # a spec is also asked for to see whether a package is there
+            self._waiting[name] = callbacks  # the caller may only be checking that the package is installed
         if spec and hasattr(spec.loader, "exec_module"):
             spec.loader = _NotifyingLoader(spec.loader, callbacks)
         return spec  # type: ignore[no-any-return]

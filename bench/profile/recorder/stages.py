@@ -16,34 +16,36 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any
 
 from loaderbench.profile.recorder import channel
-from loaderbench.profile.recorder.channel import COLLATING, READING, Stages
-from loaderbench.profile.recorder.clocks import Usage
+from loaderbench.profile.recorder.channel import COLLATING, READING, StageTimes
+from loaderbench.profile.recorder.meter import ThreadClocks
 from loaderbench.profile.recorder.patching import Patches
 
-_ALL_AT_FIRST, _THEN_SHARE, _MOST_A_SECOND = 8, 1 / 8, 2  # batches that are sampled
-_GOLDEN = (5**0.5 - 1) / 2  # a low-discrepancy sequence, so that sampling cannot lock onto a period in the data
+# The first 8 batches are all timed, and then one in 8, but no more than 2 a second.
+_ALL_AT_FIRST, _THEN_SHARE, _MOST_A_SECOND = 8, 1 / 8, 2
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # gives a low-discrepancy sequence, which cannot lock onto a period in the data
 _MOST_STAGES = 100
 
 
 class StageSampler:
-    """Of one loader in one worker, or in the script's own process if it has none."""
+    """Times a sample of one loader's batches in one worker, or in the script's own process if it has no workers."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._composes = path, _compose_classes()
-        self._stages = replace(channel.get_stages(path) or Stages(0), pid=os.getpid())
+        self._stages = replace(channel.get_stages(path) or StageTimes(0), pid=os.getpid())
         self._fetched = self._sampled = 0
         self._began, self._share = time.monotonic(), 1.0
 
     def begin(self, fetcher: Any) -> "Stopwatch | None":
-        """For a batch that is in the sample."""
+        """A running stopwatch if this batch is to be timed."""
         self._fetched += 1
-        if self._fetched * _GOLDEN % 1 >= self._share:
+        if self._fetched * _GOLDEN_RATIO % 1 >= self._share:
             return None
-        is_main = threading.current_thread() is threading.main_thread()  # the classes are patched for all threads
+        # A stopwatch patches classes for all threads, so only one thread may use them.
+        is_main = threading.current_thread() is threading.main_thread()
         return Stopwatch(fetcher, self._composes) if is_main else None
 
     def add(self, stopwatch: "Stopwatch") -> None:
-        """It stands for all batches since the last sampled one."""
+        """Publishes a timed batch, weighted to stand for all batches since the last timed one."""
         weight, self._sampled, stages = self._fetched - self._sampled, self._fetched, self._stages
         stages.batches += weight
         stages.cpu_s += weight * stopwatch.cpu_s
@@ -58,9 +60,9 @@ class StageSampler:
 
 
 class Stopwatch:
-    """Charges each moment to one stage. No transform is wrapped: a Compose's loop is timed as it goes over its list."""
+    """Charges each moment of one batch to a stage. No transform is wrapped: a Compose's loop over them is timed."""
 
-    is_running = False  # a dataset may read from a loader of its own
+    is_running = False  # stopwatches must not nest, as they would if a dataset reads from a loader of its own
 
     def __init__(self, fetcher: Any, composes: list[type]) -> None:
         self._fetcher, self._collate, self._patches = fetcher, fetcher.collate_fn, Patches()
@@ -70,12 +72,12 @@ class Stopwatch:
         for cls in composes:
             with suppress(TypeError):  # a compiled class
                 self._patches.set(cls, "transforms", self._timed_attribute(cls))
-        self._began, self.cpu_s, self.queued_s = Usage.now(), 0.0, 0.0
+        self._began, self.cpu_s, self.queued_s = ThreadClocks.now(), 0.0, 0.0
         self._stage, self._since, Stopwatch.is_running = READING, time.monotonic(), True
 
     def stop(self) -> None:
         self.switch(READING)
-        now = Usage.now()
+        now = ThreadClocks.now()
         self.cpu_s, self.queued_s = now.thread_s - self._began.thread_s, now.queued_s - self._began.queued_s
         self._fetcher.collate_fn = self._collate
         self._patches.undo()
@@ -97,7 +99,7 @@ class Stopwatch:
 
         def get(compose: Any) -> Any:
             if "transforms" not in vars(compose):
-                raise AttributeError("transforms")  # a Module then looks among its children
+                raise AttributeError("transforms")  # an nn.Module then looks among its children
             transforms = vars(compose)["transforms"]
             # Only a bare `for … in self.transforms` is timed. Any other use gets the real list, which it may change.
             caller = sys._getframe(1)
@@ -117,7 +119,7 @@ class Stopwatch:
 
 @cache
 def _loop_offsets(code: CodeType) -> frozenset[int]:
-    """Where this code loads `transforms` only to iterate over it."""
+    """The bytecode offsets at which this code loads `transforms` only to iterate over it."""
     loops = [
         range(load.offset, following.offset)
         for load, following in pairwise(dis.get_instructions(code))
@@ -127,7 +129,7 @@ def _loop_offsets(code: CodeType) -> frozenset[int]:
 
 
 def _name(transform: Any) -> str:
-    """A Lambda or a partial goes by its function, and a nameless function by its line."""
+    """A `Lambda` or a partial is named after its function, and a lambda after its line."""
     function = transform.func if isinstance(transform, partial) else transform
     function = getattr(function, "__dict__", {}).get("lambd", function)
     if not isinstance(function, FunctionType | MethodType | BuiltinFunctionType | type):
@@ -138,8 +140,8 @@ def _name(transform: Any) -> str:
 
 
 def _compose_classes() -> list[type]:
-    """torchvision's two, and any other of that name: many projects and libraries have their own."""
-    # Through `object`, so that no lazy module loads.
+    """Every class named Compose: torchvision has two, and many projects and libraries have their own."""
+    # `object.__getattribute__` does not trigger the import of a lazy module.
     spaces = (object.__getattribute__(each, "__dict__") for each in list(sys.modules.values()) if _is_module(each))
     return list(dict.fromkeys(space["Compose"] for space in spaces if _is_plain(space.get("Compose"))))
 
@@ -149,5 +151,5 @@ def _is_module(value: object) -> bool:
 
 
 def _is_plain(cls: Any) -> bool:
-    """A class whose instances keep `transforms` in their `__dict__`."""
+    """Whether this is a class whose instances keep `transforms` in their `__dict__`."""
     return issubclass(type(cls), type) and cls.__dictoffset__ != 0 and not hasattr(cls, "transforms")

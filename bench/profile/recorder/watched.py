@@ -1,4 +1,4 @@
-"""`watch`: how any other library's loader comes under the recorder."""
+"""`loaderbench.watch`, which shows the recorder a loader that it would not find by itself."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Watched(Generic[T]):
-    """It only passes things on. The recorder wraps its `__iter__`, as it does a DataLoader's."""
+    """A transparent proxy for a loader. The recorder wraps its `__iter__`, as it does a DataLoader's."""
 
     base_dataloader: Any  # Accelerate's name for the loader inside a wrapper
 
@@ -32,7 +32,7 @@ class Watched(Generic[T]):
 
 
 class WatchedIterator(Watched[T]):
-    """For a loop that calls `next` itself. A loader must not have that method: frameworks tell the two apart by it."""
+    """For a loop that calls `next` itself. It is a class apart, since frameworks tell iterators by `__next__`."""
 
     _pass: Iterator[T] | None = None
 
@@ -42,10 +42,13 @@ class WatchedIterator(Watched[T]):
 
 
 def watch(loader: Iterable[T], count: Callable[[T], int] | None = None) -> Watched[T]:
-    """Has `loaderbench profile` and `Profiler` watch any iterable of batches. Without them it only passes these on.
+    """Has `loaderbench profile` and `Profiler` time any iterable of batches. Without them it does nothing.
 
     Args:
-        loader: What the training loop goes over, or calls `next` on. Its length and attributes are passed through.
-        count: Gives a batch's number of samples, where that cannot be told from its shapes.
+        loader: What the training loop iterates over, or calls `next` on.
+        count: A function from a batch to its number of samples, for batches whose shapes do not tell.
+
+    Returns:
+        A proxy to use in the loader's place. It has the same batches, length and attributes.
     """
     return (WatchedIterator if isinstance(loader, Iterator) else Watched)(loader, count)

@@ -16,8 +16,7 @@ import torch
 import torchvision
 from torch.utils.data import DataLoader
 
-from loaderbench.profile.recorder.ending import PATIENCE_S, Ending
-from loaderbench.profile.recorder.stopping import Stopper
+from loaderbench.profile.recorder.early_stop import PATIENCE_S, EarlyStop, Stopper
 from profiling import Slow, recording, train
 
 
@@ -27,13 +26,13 @@ class Stopped(BaseException):
 
 @pytest.fixture
 def stop_of(monkeypatch, tmp_path):
-    """Runs a script, and gives where it stops: a loader's length and its batches so far, or an act."""
+    """Runs a script, and gives where it stops: a loader's length and its batches so far, or a file operation."""
 
     def stop(_, meter):
         raise Stopped(*((meter.facts.epoch_batches, meter.totals.batches) if meter else ()))
 
-    def park(_, held, is_loop):
-        raise Stopped(held.replace(f"{tmp_path}/", ""))
+    def park(_, blocked_op, is_loop):
+        raise Stopped(blocked_op.replace(f"{tmp_path}/", ""))
 
     def run(script, **options):
         with recording(**options, backups=tmp_path / "kept"), pytest.raises(Stopped) as stopped:
@@ -41,7 +40,7 @@ def stop_of(monkeypatch, tmp_path):
         return stopped.value.args
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Ending, "_stop", stop)
+    monkeypatch.setattr(EarlyStop, "_stop", stop)
     monkeypatch.setattr(Stopper, "park", park)
     return run
 
@@ -86,7 +85,7 @@ def test_a_pass_before_the_loader_that_was_named_may_rewrite_its_file(stop_of):
         train(DataLoader(Slow(100)))
 
     Path("mean.npy").write_text("earlier")
-    assert stop_of(script, race=True, loader=f"test_ending.py:{script.__code__.co_firstlineno + 2}") == (100, 30)
+    assert stop_of(script, race=True, loader=f"test_early_stop.py:{script.__code__.co_firstlineno + 2}") == (100, 30)
     assert np.load("mean.npy") == 5
 
 

@@ -1,4 +1,4 @@
-"""profile.html, and its figures."""
+"""Renders a `Profile` as profile.html, with its figures."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
@@ -8,11 +8,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from loaderbench.profile import answer
+from loaderbench.formatting import amount
+from loaderbench.profile.analysis import answer
 from loaderbench.profile.fields import LoaderProfile, Profile
 from loaderbench.report.figures.canvas import Chart, Plot, fitted
 from loaderbench.report.figures.gallery import draw_figures
-from loaderbench.report.numbers import amount
 from loaderbench.report.page import template_environment
 from loaderbench.report.palette import SERIES, Palette
 from loaderbench.results.folder import replacing
@@ -23,7 +23,7 @@ _DASHES = ("-", "--", ":")
 
 def write_page(profile: Profile, out: Path) -> None:
     if (worst := profile.worst) is None:
-        (out / answer.PAGE).unlink(missing_ok=True)  # of an earlier run
+        (out / answer.PAGE).unlink(missing_ok=True)  # an earlier run's page would be taken for this one's
         return
     shown = [worst, *(each for each in profile.loaders if each is not worst and each.timeline)]
     charts = {
@@ -62,13 +62,13 @@ def _timeline(loaders: Sequence[LoaderProfile]) -> Chart:
 
 
 def _outline(loader: LoaderProfile) -> Iterator[tuple[float, float]]:
-    """Workers deliver in rounds, so single steps would only zigzag."""
+    """The points of a loader's line. Steps are merged, since workers deliver in rounds and single ones would zigzag."""
     steps_each = max(1, loader.batches // len(loader.timeline))
-    together = -(-max(_STEPS_PER_POINT, (loader.settings or {}).get("num_workers", 0)) // steps_each)
+    together = -(-max(_STEPS_PER_POINT, loader.num_workers) // steps_each)
     merged, count = [loader.timeline[0]], 1
-    for stretch in loader.timeline[1:]:
-        is_joined = count < together and stretch.from_s - merged[-1].to_s < stretch.wait_s + stretch.step_s
-        merged[-1:], count = ([merged[-1].then(stretch)], count + 1) if is_joined else ([merged[-1], stretch], 1)
+    for span in loader.timeline[1:]:
+        is_joined = count < together and span.from_s - merged[-1].to_s < span.wait_s + span.step_s
+        merged[-1:], count = ([merged[-1].then(span)], count + 1) if is_joined else ([merged[-1], span], 1)
     ended = merged[0].from_s
     for from_s, to_s, wait_s, step_s in merged:
         if from_s - ended > (to_s - from_s) / 2:
