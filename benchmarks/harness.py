@@ -15,10 +15,10 @@ from platformdirs import user_cache_path
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.console import console
+from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.fields import Profile
-from loaderbench.profile.observer import observing
-from loaderbench.profile.session import run_command
-from loaderbench.profile.summary import summarise
+from loaderbench.profile.run import run_command
+from loaderbench.profile.session.collector import open_session
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
@@ -57,10 +57,10 @@ def command(arguments: str, out: Path, **environment: str) -> float:
 
 def profiled(*words: object, race: bool = False) -> Profile:
     """What `loaderbench profile` finds, without its page."""
-    with observing(race=race) as observer:
-        if run_command(list(map(str, words)), observer):
+    with open_session(race=race) as session:
+        if run_command(list(map(str, words)), session):
             raise RuntimeError(f"{words} failed")
-        return summarise(observer)
+        return summarise(session)
 
 
 def sheet(path: Path) -> list[dict[str, str]]:
