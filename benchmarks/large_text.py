@@ -10,7 +10,7 @@ import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
-from loaderbench.datasets.text.random import RandomText
+from loaderbench.datasets.text.source import RandomText
 
 USUAL = 100_000
 MOST_SLOWER = 1.2

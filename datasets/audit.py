@@ -53,7 +53,7 @@ class ContentAudit:
     def __call__(self, batch: Batch) -> None:
         if problem := self.watch.problem_of(batch):
             self.problems.setdefault("layout", problem)
-        elif all(0 <= int(id) < len(self.data) for id in batch["id"]):  # the audit of ids reports strangers
+        elif all(0 <= int(id) < len(self.data) for id in batch["id"]):  # the audit of ids reports unknown ones
             self.compare(batch)
 
     def compare(self, batch: Batch) -> None:

@@ -1,7 +1,7 @@
 """The datasets by name, and the one way to get any of them prepared.
 
 To add one, subclass `ImageSource` with its keys as fields, add conf/dataset/NAME.yaml, and name the class in `SOURCES`.
-image/sources/random.py is the shortest example. For real images subclass `Originals`, which checks and converts them.
+image/sources/generated.py has the shortest examples. For real images subclass `Originals`, which checks and converts.
 """
 
 import json
@@ -25,17 +25,17 @@ from loaderbench.errors import UsageError, unknown
 log = logging.getLogger(__name__)
 
 SOURCES = {
-    "random": "loaderbench.datasets.image.sources.random:Random",
+    "random": "loaderbench.datasets.image.sources.generated:Random",
     "cifar10": "loaderbench.datasets.image.sources.cifar10:Cifar10",
     "coco": "loaderbench.datasets.image.sources.coco:Coco",
-    "random_boxes": "loaderbench.datasets.image.sources.random_boxes:RandomBoxes",
-    "random_photos": "loaderbench.datasets.image.sources.random_photos:RandomPhotos",
-    "folder": "loaderbench.datasets.image.sources.folder:Folder",
+    "random_boxes": "loaderbench.datasets.image.sources.generated:RandomBoxes",
+    "random_photos": "loaderbench.datasets.image.sources.generated:RandomPhotos",
+    "folder": "loaderbench.datasets.image.sources.folder:ImageFolder",
     "shards": "loaderbench.datasets.image.sources.shards:Shards",
     "parquet": "loaderbench.datasets.image.sources.parquet:Parquet",
     "yolo": "loaderbench.datasets.image.sources.yolo:Yolo",
     "text": "loaderbench.datasets.text.corpus:Corpus",
-    "random_text": "loaderbench.datasets.text.random:RandomText",
+    "random_text": "loaderbench.datasets.text.source:RandomText",
     "audio": "loaderbench.datasets.audio.sources:Recordings",
     "random_audio": "loaderbench.datasets.audio.sources:RandomAudio",
     "video": "loaderbench.datasets.video.sources:Videos",
@@ -60,8 +60,8 @@ def prepare(name: str, knobs: Mapping[str, Any], split: str, data_dir: Path, buc
     folder = folder_of(name, recipe, data_dir)
     given = {key: value for key, value in knobs.items() if value is not None}
     made_from: dict[str, Any] = {"dataset": name, "knobs": given, "split": split}
-    as_it_comes = made_from | {"knobs": {key: value for key, value in given.items() if key != "short_side"}}
-    build_intact(folder, lambda partial: _build(partial, name, chosen.schema, recipe.read()), as_it_comes)
+    unscaled = made_from | {"knobs": {key: value for key, value in given.items() if key != "short_side"}}
+    build_intact(folder, lambda partial: _build(partial, name, chosen, recipe.read()), unscaled)
     for note in json.loads((folder / "notes.json").read_text(encoding="utf-8")):
         log.warning("%s", note)
     data = Prepared.open(folder)
@@ -111,7 +111,8 @@ def source(name: str, knobs: Mapping[str, Any]) -> Source:
     return kind(name)(**{knob: value for knob, value in knobs.items() if value is not None})
 
 
-def _build(folder: Path, name: str, schema: Schema, contents: Contents) -> None:
+def _build(folder: Path, name: str, chosen: Source, contents: Contents) -> None:
+    schema = contents.schema or chosen.schema
     if contents.columns is None:
         _copy(folder, name, schema, contents)
     else:

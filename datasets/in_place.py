@@ -15,7 +15,7 @@ from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Ints
 from loaderbench.datasets.sources import parquet, tars
 from loaderbench.datasets.sources.bucket import Bucket
-from loaderbench.datasets.sources.sampling import shuffled
+from loaderbench.datasets.sources.source import shuffled
 from loaderbench.datasets.sources.tree import Disk, Tree
 
 CHECKED = 256

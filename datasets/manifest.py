@@ -26,16 +26,22 @@ def file_key(schema: Schema, id: int, suffix: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """`columns` has each int of the rows, indexed by id, and the payloads' `nbytes`.
+    """Everything about a dataset except its payloads. `len` gives the number of samples, whose ids count from 0.
 
-    The values of any other field lie end to end under its name, and `NAME.starts` has where each row's begin.
+    Attributes:
+        schema: The fields of its rows.
+        classes: The name of each label.
+        fingerprint: A hash of all that a loader can see of the data.
+        columns: Each int of the rows, indexed by id, and the payloads' `nbytes`. The values of any other field lie end
+            to end under its name, and `NAME.starts` has where each row's begin.
+        metadata: Facts about the whole set, such as its tokenizer.
     """
 
     schema: Schema
     classes: Sequence[str]
     fingerprint: str
     columns: Mapping[str, NDArray[Any]]
-    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the whole set, such as its tokenizer
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.nbytes)
@@ -64,19 +70,34 @@ class Manifest:
         return Origin(**self.metadata["origin"]) if "origin" in self.metadata else None
 
     def key(self, id: int) -> str:
+        """The path of the file that holds a sample's payload, relative to the data's `Location`.
+
+        Args:
+            id: The sample's.
+        """
         if self.origin:
             starts = self.columns["name.starts"]
             return os.fsdecode(self.columns["name"][starts[id] : starts[id + 1]].tobytes())
         return PACK if self.is_packed else file_key(self.schema, id, self.columns["suffix"][id])
 
     def read(self, location: Location, id: int) -> bytes:
-        """A sample's stored payload, from the prepared folder or a copy of it."""
+        """A sample's stored payload.
+
+        Args:
+            location: The prepared folder, or a copy of it.
+            id: The sample's.
+        """
         if self.is_packed:
             return location.read_range(PACK, int(self.offsets[id]), int(self.nbytes[id]))
         return location.read(self.key(id))
 
     def row(self, id: int, payload: bytes) -> Row:
-        """The whole row, given what `read` returned."""
+        """A sample's whole row.
+
+        Args:
+            id: The sample's.
+            payload: What `read` returned for it.
+        """
         row = {"id": id, self.schema.payload.name: self.schema.payload.from_bytes(payload)}
         for field in self.schema.annotations:
             if field.kind == "int":
@@ -92,7 +113,7 @@ class Manifest:
         return ids[np.argsort(self.nbytes[ids], kind="stable")]
 
     def labels_named(self, names: Sequence[str]) -> tuple[int, ...]:
-        # A folder from macOS may spell an accent apart from its letter, which no keyboard does.
+        # macOS stores names decomposed (NFD), and keyboards type them composed.
         classes, wanted = ([normalize("NFC", name) for name in group] for group in (self.classes, names))
         if not classes:
             raise UsageError("This data has no classes to filter by: leave out `filter`.")

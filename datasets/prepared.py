@@ -1,4 +1,4 @@
-"""A dataset with its oddities settled: the payloads and a manifest. Every library's format is made from it."""
+"""A checked and converted copy of a dataset: payloads and a manifest. Each library's format is made from it."""
 
 import hashlib
 import json
@@ -21,7 +21,12 @@ from loaderbench.datasets.schema import Field, Ints, Row, Schema
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """What `Adapter.write` reads, by `row` or `rows`."""
+    """A dataset on this host's disk, which `Adapter.write` reads by `row` or `rows`. `len` gives its samples.
+
+    Attributes:
+        folder: Where it lies.
+        manifest: Its schema, classes and labels.
+    """
 
     folder: Path
     manifest: Manifest
@@ -47,10 +52,15 @@ class Prepared:
         return stored
 
     def row(self, id: int) -> Row:
+        """A value for each field of the schema.
+
+        Args:
+            id: The sample's, from 0.
+        """
         return self.manifest.row(id, self.payload(id))
 
     def rows(self) -> Iterator[Row]:
-        """In the order of their ids."""
+        """All rows, in the order of their ids."""
         return map(self.row, range(len(self)))
 
 
@@ -123,7 +133,7 @@ def _stored(folder: Path, schema: Schema, rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _columns(schema: Schema, rows: Iterable[Row]) -> dict[str, NDArray[Any]]:
-    """Held as bare values meanwhile, since a million small objects would take many times the memory."""
+    """The manifest's columns. They are gathered as bare values, since a million small objects take far more memory."""
     ragged = {field.name: field for field in schema.annotations if field.kind != "int"}
     values = {name: bytearray() for name in ragged}
     ints = defaultdict(lambda: array("q"), {f"{name}.starts": array("q", [0]) for name in ragged})

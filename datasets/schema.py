@@ -89,10 +89,16 @@ Batch = dict[str, Any]
 
 
 class Work(ABC):
-    """A modality's preprocessing. Call `process` on each row and `collate` on each batch. It can be pickled."""
+    """A modality's preprocessing. Call `process` on each row and `collate` on each batch. It can be pickled.
+
+    Attributes:
+        schema: The fields of the rows that it takes.
+        decoder: The name of what decodes the payloads.
+        finishes_on_device: Whether its batches need `finish`.
+    """
 
     decoder: str
-    finishes_on_device: bool = False  # its batches need `finish`
+    finishes_on_device: bool = False
 
     @property
     @abstractmethod
@@ -108,10 +114,19 @@ class Work(ABC):
 
     @abstractmethod
     def process(self, row: Row) -> Sample:
-        """Decode and transform. The row's values may be read-only, and entries beyond the schema's are ignored."""
+        """Decode and transform one sample.
+
+        Args:
+            row: A value for each field of the schema. They may be read-only, and further entries are ignored.
+        """
 
     @abstractmethod
-    def collate(self, samples: Sequence[Sample]) -> Batch: ...
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """Make one batch.
+
+        Args:
+            samples: What `process` returned for each of its rows.
+        """
 
     def finish(self, batch: Batch) -> Batch:
         """The part of the work that was left to the step, done on the device where the batch is."""

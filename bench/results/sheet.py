@@ -9,8 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
+from loaderbench.datasets.sources import tables
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import COLUMNS, STATUSES
 from loaderbench.results.folder import replacing
@@ -20,8 +19,6 @@ _CELL_START = r"(\A|[;\t\r\n])"
 _FORMULA = r"""(?=['" ]*[=+\-@])"""
 _UNGUARDED = re.compile(_CELL_START + _FORMULA)
 _GUARDED = re.compile(_CELL_START + "'" + _FORMULA)
-_DELIMITERS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # Excel's plain "CSV" is cp1252; the last takes any bytes
 _TRUTH = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"), True)
 _TRUTH |= dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False)
 _NOTHING = {"na", "n/a", "#n/a", "nan", "null", "none", "-"}
@@ -50,55 +47,28 @@ def _cell(value: Hashable) -> object:
 
 def read_sheet(path: Path, required: Sequence[str]) -> dict[int, dict[str, str]]:
     """The filled cells of each row below the header, by line number."""
-    text = _decode(path)
-    lines = io.StringIO(text, newline="").readlines()
-    start, delimiter, header = _find_header(path, lines, required)
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    spaced = f"{delimiter} " in lines[start - 1]
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    rows = {}
-    try:
-        for cells in reader:
-            line = start + reader.line_num
-            if not "".join(cells).strip() or _names(cells) == header:
-                continue
-            if "".join(cells[len(header) :]).strip():
-                raise UsageError(f"{path}, line {line} has more cells than the header: quote those with {delimiter!r}.")
-            if any(header[len(cells) :]):
-                raise UsageError(f"{path}, line {line} has fewer cells than the header: the file may be cut short.")
-            named = zip(header, cells, strict=False)
-            rows[line] = {name: _GUARDED.sub(r"\1", cell) for name, cell in named if name and cell.strip()}
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {start + reader.line_num} is not CSV ({error}): save it again.") from None
-    return rows
-
-
-def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    content = path.read_bytes()
+    if content.startswith(tables.WORKBOOK_SIGNATURES):
         raise UsageError(f"{path} is a workbook or an archive: save the trials as CSV.")
-    # With no sample to judge, it takes the first that fits. Class names are no prose, and some would pass for noise.
-    return str(from_bytes(data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best())
-
-
-def _find_header(path: Path, lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    lacking = list(required)
-    for number, line in enumerate(lines[:50]):  # a title may stand above it
-        for delimiter in _DELIMITERS:
-            header = _names(line.split(delimiter))
-            lacking = min(lacking, [name for name in required if name not in header], key=len)
-            if lacking:
-                continue
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise UsageError(f"{path} has the column {twice[0]} twice: delete one of them.")
-            return number + 1, delimiter, header
-    raise UsageError(
-        f"{path} has no column {', '.join(lacking)}: give a trials.csv with its header, or a result folder."
-    )
-
-
-def _names(cells: Iterable[str]) -> list[str]:
-    return [cell.strip().strip('"').strip().lower().replace(" ", "_") for cell in cells]
+    titles, lines = tables.read_delimited(io.StringIO(tables.decode(content), newline=""), required, len(content) + 1)
+    header = [title.lower().replace(" ", "_") for title in titles]
+    if lacking := [name for name in required if name not in header]:
+        raise UsageError(
+            f"{path} has no column {', '.join(lacking)}: give a trials.csv with its header, or a result folder."
+        )
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise UsageError(f"{path} has the column {twice[0]} twice: delete one of them.")
+    rows = {}
+    for line, cells, problem, _ in lines:
+        if problem and cells:
+            raise UsageError(f"{path}, line {line} has more cells than the header: quote those that hold a delimiter.")
+        if problem:
+            raise UsageError(f"{path}, line {line} is not CSV, since {problem}: save it again.")
+        if any(header[len(cells) :]):
+            raise UsageError(f"{path}, line {line} has fewer cells than the header: the file may be cut short.")
+        named = zip(header, cells, strict=False)
+        rows[line] = {name: _GUARDED.sub(r"\1", cell) for name, cell in named if name and cell.strip()}
+    return rows
 
 
 def typed_rows(path: Path, sheet: Mapping[int, Mapping[str, str]]) -> list[dict[str, Any]]:
@@ -157,7 +127,7 @@ def _number(word: str, mark: str) -> float | None:
 
 def _decimal_mark(path: Path, rows: Iterable[Mapping[str, str]]) -> str:
     """A cell that can be read in only one way settles it for the file: 1,234 alone does not."""
-    doubtful = None
+    ambiguous = None
     for row in rows:
         for column, text in row.items():
             if COLUMNS.get(column) is float:
@@ -165,9 +135,9 @@ def _decimal_mark(path: Path, rows: Iterable[Mapping[str, str]]) -> str:
                 if len(marks) == 1:
                     return marks[0]
                 if marks and "," in text:
-                    doubtful = f"{column} {text}"
-    if doubtful:
+                    ambiguous = f"{column} {text}"
+    if ambiguous:
         raise UsageError(
-            f"{path}: the comma in {doubtful} may mark decimals or thousands: save it with decimal points."
+            f"{path}: the comma in {ambiguous} may mark decimals or thousands: save it with decimal points."
         )
     return "."

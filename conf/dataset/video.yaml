@@ -1,8 +1,14 @@
-path: ???  # PATH/CLASS/a.mp4, PATH/train/CLASS/a.mp4, files straight in PATH, or a CSV or JSONL that lists them
+path: ???  # PATH/CLASS/a.mp4, PATH/train/CLASS/a.mp4, files straight in PATH, a table of them, or Parquet
+labels: null  # a table of names and labels, or `folders`; by default the one obvious table, if there is one
+label_column: null  # in that table; by default the obvious one
+root: null  # the folder that the table's names refer to; by default they are looked for
+encoding: null  # of the table, unless it is UTF-8, UTF-16 or Windows-1252
+whole_files: null  # true ignores columns that mark a part of a file
+field: null  # the column of Parquet that holds the files; by default the only one
 split: null  # by default the phase's
 samples: null  # all
 frames: 16  # in a clip
 stride: 2  # from one of them to the next
 image_size: 112  # in a batch
 skip_bad: false  # leave out unreadable files instead of refusing them
-max_seconds: 600  # in one file
+max_seconds: 600  # in one file or segment

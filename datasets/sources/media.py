@@ -1,34 +1,36 @@
-"""A user's audio or video files, in class folders or listed in a manifest. Each is checked, and keeps its bytes."""
+"""What the sources of a user's audio and video share: each file is checked once, and cut if a table names a segment."""
 
-import re
+import io
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
-from unicodedata import normalize
 
 from loaderbench.datasets.extras import require_extra
 from loaderbench.datasets.parallel import parallel_map
-from loaderbench.datasets.sources import files, tables
-from loaderbench.datasets.sources.bad_input import BadInput
-from loaderbench.datasets.sources.class_folders import SUFFIXES, ClassFolders
-from loaderbench.datasets.sources.labels import in_order
-from loaderbench.datasets.sources.sampling import fair_order
-from loaderbench.datasets.sources.sheets import column_name
-from loaderbench.datasets.sources.source import Contents, Recipe, Records, Source
+from loaderbench.datasets.sources import parquet, splits
+from loaderbench.datasets.sources.class_folders import LabelledFile, LabelledFiles
+from loaderbench.datasets.sources.labels import LabelledSource
+from loaderbench.datasets.sources.shard_files import ParquetColumns, ShardFiles, find_shards, label_value
+from loaderbench.datasets.sources.source import (
+    SUFFIXES,
+    BadInput,
+    Contents,
+    Recipe,
+    Records,
+    Segment,
+    fair_order,
+    require_path,
+)
+from loaderbench.datasets.sources.tree import Disk, Tree
 from loaderbench.errors import UsageError
 
-PATH_COLUMNS = ("file_name", "path", "audio_filepath", "fname", "file_path", "file", "audio", "video")
-LABEL_COLUMNS = ("label", "class", "category")
-_MANIFESTS = ("metadata.csv", "metadata.jsonl", "manifest.csv", "manifest.jsonl")
-_LONGEST_LINE = 1_000_000
-_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
-
-class BadFile(Exception):
+class BadFile(ValueError):
     """The message says what is wrong with it."""
 
 
@@ -40,138 +42,130 @@ class TooLong(BadFile):
         return "it lasts {:,.1f} s, above the limit of {:,g} (dataset.max_seconds)".format(*self.args)
 
 
-class _File(NamedTuple):
-    path: str
-    label: int = 0
-    problem: str = ""  # with its line of the manifest, which `path` then names
+class Loaded(NamedTuple):
+    row: dict[str, Any]  # without its id and label
+    change: str = ""  # if the payload is not the user's file: a note, with `{}` for the number of such samples
+
+
+class _Task(NamedTuple):
+    file: LabelledFile
+    nbytes: int
+    content: bytes | None = None  # of a row of Parquet
 
 
 @dataclass(frozen=True, kw_only=True)
-class MediaFiles(Source):
+class MediaSource(LabelledSource):
     modality: ClassVar[str]
-    sample: ClassVar[str]  # what to call one
 
-    path: str = ""
+    field: str | None = None
     skip_bad: bool = False
     max_seconds: int = 600
 
     def __post_init__(self) -> None:
-        files.require_path(self.modality, self.path, self._expected)
+        require_path(self.modality, self.path, self.expected)
 
     @abstractmethod
-    def probe(self, file: IO[bytes]) -> Mapping[str, int]:
-        """The row's `suffix` and further ints, from decoding all of it, unless its header is past the limit."""
-
-    @property
-    def _expected(self) -> str:
-        file = f"{self.sample}{SUFFIXES[self.modality][0]}"
-        return f"expected PATH/CLASS/{file}, PATH/train/CLASS/{file}, files straight in PATH, or a CSV or JSONL of them"
+    def load(self, file: IO[bytes], segment: Segment | None) -> Loaded:
+        """Decode all of the file or the segment, unless that is past the limit. Raises `BadFile`."""
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
         require_extra(self.modality)
-        manifest, settings = Path(self.path), (self.samples, self.skip_bad, self.max_seconds)
-        if manifest.is_dir():
-            folders = ClassFolders.find(manifest, split, data_dir, SUFFIXES[self.modality])
-            beside = (Path(folder.path, name) for folder in folders.homes()[::-1] for name in folder.files)
-            if not (named := next((file for file in beside if file.name.lower() in _MANIFESTS), None)):
-                key = folders.state(), folders.classes, settings
-                read = partial(folders.read, self._pick, self.sample, self._expected)
-                return Recipe(key, lambda: self._contents(*read()), folders.found(self.sample))
-            manifest = named
-        elif tables.suffix_of(manifest.name) not in tables.KINDS:
-            raise UsageError(f"dataset.path {self.path} is neither a folder nor a manifest: {self._expected}.")
-        found, classes, notes = _read_manifest(manifest, split)
-        state = files.checksum((list(map(tuple, found)), [files.stamp(file.path) for file in found])).hex()
-        return Recipe((state, classes, notes, settings), lambda: self._contents(found, classes, notes))
+        disk, settings = Disk(data_dir), (self.samples, self.skip_bad, self.max_seconds)
+        top = self.folder(disk)
+        if self._is_parquet(disk, list(top.paths()) if top else [self.path]):
+            shards = find_shards(disk, self.path, split, "parquet", self.expected)
+            key = disk.state_of(shards.paths), split, self.field, self.label_column, settings
+            return Recipe(key, lambda: self._of_parquet(disk, shards, split), shards.notes)
+        located = self.locate(disk, split, top)
+        return Recipe((located.key, settings), lambda: self._of_files(disk, located.read()), located.notes)
 
-    def _pick(self, folder: str, names: list[str], label: int) -> Iterator[_File]:
-        return (_File(f"{folder}/{name}", label) for name in names if name.lower().endswith(SUFFIXES[self.modality]))
+    def _is_parquet(self, tree: Tree, paths: list[str]) -> bool:
+        """Whether the samples are cells of Parquet. Parquet without a column of bytes is a table of names."""
+        if self.root or any(path.lower().endswith(self.suffixes) for path in paths):
+            return False
+        first = next((path for path in paths if path.lower().endswith(SUFFIXES["parquet"])), None)
+        return bool(first and parquet.footer(tree, first).nbytes)
 
-    def _contents(self, found: Sequence[_File], classes: list[str], notes: list[str]) -> Contents:
-        count = self.count_from(len(found), self.path, f"{self.sample}s")
-        found = [found[index] for index in fair_order([file.label for file in found])]
-        nbytes = sum(files.stamp(file.path)[0] for file in found[:count])
-        return Contents(classes, count, nbytes, self._rows(found, notes), notes)
+    def _of_files(self, tree: Tree, found: LabelledFiles) -> Contents:
+        count = self.count_from(len(found.files), self.path, f"{self.noun}s")
+        uses = Counter(file.path for file in found.files)  # the segments of a file share its size
+        files = (found.files[index] for index in fair_order([file.label for file in found.files]))
+        tasks = [_Task(file, tree.size(file.path) // uses[file.path]) for file in files]
+        nbytes = sum(task.nbytes for task in tasks[:count])
+        return Contents(found.classes, count, nbytes, self._rows(tasks, found.notes), found.notes)
 
-    def _rows(self, found: Sequence[_File], notes: list[str]) -> Records:
-        bad, count = BadInput(f"{self.sample}s", self.skip_bad), 0
-        with closing(parallel_map(self._read, found, lambda file: files.stamp(file.path)[0])) as results:
-            for file, row in zip(found, results, strict=True):
-                if isinstance(row, BadFile):
-                    bad.add(file.path, row, isinstance(row, TooLong))
+    def _of_parquet(self, tree: Tree, shards: ShardFiles, split: str) -> Contents:
+        footers = {path: footer for path in shards.paths if any((footer := parquet.footer(tree, path)).rows)}
+        if not footers:
+            raise UsageError(f"There is no row in {self.path}: {self.expected}.")
+        columns = ParquetColumns.of(footers, self.modality, self.field, self.label_column, "dataset.label_column")
+
+        def cells(column: str) -> list[Any]:
+            return [
+                cell
+                for path, own in footers.items()
+                for cell in parquet.cells(tree, path, column, range(len(own.rows)))
+            ]
+
+        places = [(path, row) for path, footer in footers.items() for row in range(sum(footer.rows))]
+        values = list(map(label_value, cells(columns.label))) if columns.label else [None] * len(places)
+        classes, label_values = columns.classes(values)
+        numbers = {value: label for label, value in enumerate(label_values)} or dict.fromkeys(values, 0)
+        notes, own = [columns.note(self.path, self.noun, bool(label_values))], list(range(len(places)))
+        if all(footer.kinds.get("split") == "scalar" for footer in footers.values()):
+            names = [splits.split_of_cell("split", cell) for cell in cells("split")]
+            chosen = splits.choose_values(split, set(names) - {""} or {split})
+            own = [at for at in own if names[at] in chosen] or own
+            notes.append(f"Found the split {' and '.join(sorted(chosen))} in {len(own):,} of {len(places):,} rows.")
+        count = self.count_from(len(own), self.path, f"{self.noun}s")
+        order = [own[at] for at in fair_order([numbers.get(values[at], -1) for at in own])]
+        each = sum(sum(footer.nbytes[columns.payload]) for footer in footers.values()) // len(places)
+
+        def tasks() -> Iterator[_Task]:
+            # Parquet is read forwards: first the sample, and then any rows that may have to replace bad ones.
+            for part in (order[:count], order[count:]):
+                for path, group in groupby(sorted(part), lambda at: places[at][0]):
+                    rows = list(group)
+                    payloads = parquet.payloads(tree, path, columns.payload, [places[at][1] for at in rows])
+                    for at, content in zip(rows, payloads, strict=True):
+                        problem = "" if content else "it holds no bytes"
+                        if values[at] not in numbers:
+                            problem = f"its {columns.label} is {values[at]!r}, which is no class"
+                        file = LabelledFile(f"{path}, row {places[at][1] + 1}", numbers.get(values[at], 0), problem)
+                        yield _Task(file, each, content)
+
+        return Contents(classes, count, count * each, self._rows(tasks(), notes), notes)
+
+    def _rows(self, tasks: Iterable[_Task], notes: list[str]) -> Records:
+        bad, count, changes = BadInput(f"{self.noun}s", self.skip_bad), 0, Counter[str]()
+        with closing(parallel_map(self._load, tasks, lambda task: task.nbytes)) as results:
+            for file, loaded in results:
+                if isinstance(loaded, BadFile):
+                    bad.add(file.path, loaded, isinstance(loaded, TooLong))
                     continue
                 if not bad.will_refuse:
-                    yield {"id": count, "label": file.label, **row}
+                    yield {"id": count, "label": file.label, **loaded.row}
                 count += 1
+                changes[loaded.change] += 1
                 if count == self.samples:
                     break
         bad.settle(count, notes)
-        self.count_from(count, self.path, f"{self.sample}s")
+        self.count_from(count, self.path, f"{self.noun}s")
+        notes += [
+            change.format(f"{number:,} of {count:,} {self.noun}s") for change, number in changes.items() if change
+        ]
 
-    def _read(self, file: _File) -> Mapping[str, Any] | BadFile:
+    def _load(self, task: _Task) -> tuple[LabelledFile, Loaded | BadFile]:
+        file = task.file
         try:
             if file.problem:
                 raise BadFile(file.problem)
-            with Path(file.path).open("rb") as stream:
-                if not stream.peek(1):
+            with io.BytesIO(task.content) if task.content else Path(file.path).open("rb") as stream:
+                if not stream.read(1):
                     raise BadFile("the file is empty")
-                facts = self.probe(stream)
                 stream.seek(0)
-                return {self.schema.payload.name: stream.read(), **facts}
-        except (OSError, ValueError) as error:
-            return BadFile(getattr(error, "strerror", None) or str(error))
+                return file, self.load(stream, file.segment)
         except BadFile as error:
-            return error
-
-
-def _read_manifest(manifest: Path, split: str) -> tuple[list[_File], list[str], list[str]]:
-    """The split's files, the classes of all splits, and notes."""
-    lines = [(entry, _cells(manifest, entry)) for entry in tables.entries(manifest, _LONGEST_LINE, PATH_COLUMNS)]
-    columns = {column_name(key): key for entry, _ in lines for key in entry.values}
-    path, label = (_first_of(own, columns) for own in (PATH_COLUMNS, LABEL_COLUMNS))
-    if not path:
-        cause = next(
-            (entry.problem for entry, _ in lines if entry.problem), f"its columns are {list(columns.values())}"
-        )
-        raise UsageError(f"{manifest} names no files in a column such as file_name or path: {cause}.")
-    for _, cells in lines:
-        cells[label] = normalize("NFC", cells.get(label, ""))
-    classes = in_order({cells[label] for _, cells in lines} - {""}) or [manifest.parent.name]
-    if any(_NOT_UTF8.search(name) for name in classes):
-        raise UsageError(f"{manifest}: {tables.NOT_UTF8}.")
-    if splits := {cells.get("split", "") for _, cells in lines} - {""}:
-        chosen = files.choose_split(split, splits)
-        lines = [(entry, cells) for entry, cells in lines if cells.get("split", "") in (chosen, "")]
-    elif split != manifest.parent.name:
-        files.require_phase(split, manifest)
-    labels, found = {name: index for index, name in enumerate(classes)}, []
-    for entry, cells in lines:
-        needed = [path, *filter(None, [label]), *(["split"] if splits else [])]
-        problems = [entry.problem, "the line is too long" * entry.is_too_long]
-        problems += [f"it has no {columns[name]}" for name in needed if not cells.get(name)]
-        problems += ["it has an offset, and only whole files are read" * bool(cells.get("offset", "").strip("0."))]
-        if problem := next(filter(None, problems), ""):
-            found.append(_File(f"{manifest}{entry.place}", problem=problem))
-        else:
-            found.append(_File(str(manifest.parent / cells[path].replace("\\", "/")), labels.get(cells[label], 0)))
-    unlabelled = f"as one class: it has no column {' or '.join(LABEL_COLUMNS)}"
-    how = f"labelled by its column {columns[label]}" if label else unlabelled
-    return found, classes, [f"Read the files that {manifest} lists, {how}."]
-
-
-def _first_of(names: Sequence[str], columns: Collection[str]) -> str:
-    return next((name for name in map(column_name, names) if name in columns), "")
-
-
-def _cells(manifest: Path, entry: tables.Entry) -> dict[str, str]:
-    values = {column_name(key): value for key, value in entry.values.items() if value is not None}
-    for name in map(column_name, PATH_COLUMNS):
-        content = values.get(name)
-        if isinstance(content.get("bytes") if isinstance(content, dict) else content, bytes):
-            raise UsageError(f"The column {name} of {manifest} holds the files, not their paths: write them out first.")
-    return {key: _as_text(value) for key, value in values.items() if value == value}
-
-
-def _as_text(value: object) -> str:
-    """pandas has NaN for a gap, and then writes the column's other numbers as 1.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+            return file, error
+        except (OSError, ValueError) as error:
+            return file, BadFile(getattr(error, "strerror", None) or str(error))

@@ -1,19 +1,18 @@
-"""The tars or Parquet files that `dataset.path` names for a split."""
+"""Files that hold many samples, tars or Parquet: which belong to a split, and which columns of Parquet to read."""
 
-import os
-import re
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from loaderbench.datasets.sources import files, patterns, tables
-from loaderbench.datasets.sources.class_folders import SUFFIXES, other_data
+from loaderbench.datasets.sources import patterns, splits, tables
+from loaderbench.datasets.sources.label_table import label_columns
+from loaderbench.datasets.sources.parquet import Footer
+from loaderbench.datasets.sources.source import SUFFIXES, UNLABELLED, hint_for, in_order
 from loaderbench.datasets.sources.tree import Folder, Tree
-from loaderbench.errors import UsageError
+from loaderbench.errors import UsageError, unknown
 
 _NOUNS = {"shards": "tar file", "parquet": "Parquet file"}
-_NAMED_ASTRAY = (".zip", ".7z", ".rar", ".parquet", ".tar")
-_OF_THE_HUB = re.compile(r"/([^/]+)-\d{5}-of-\d{5}[^/]*\.parquet$")
+_CONTAINERS = (".zip", ".7z", ".rar", ".arrow", ".parquet", ".tar")
+_PAYLOAD_TYPES = {"Image", "Audio", "Video", "Pdf"}  # as Hugging Face datasets declares a column of bytes
 
 
 class ShardFiles(NamedTuple):
@@ -23,62 +22,118 @@ class ShardFiles(NamedTuple):
 
 
 def find_shards(tree: Tree, path: str, split: str, dataset: str, expected: str) -> ShardFiles:
+    """`path` is a file, a pattern or a folder, and `dataset` is `shards` or `parquet`."""
     if top := tree.folder(path):
         return _in_folder(top, split, dataset, expected)
-    files.require_phase(split, path)
-    root = patterns.fixed_folder(path)
-    paths = list(dict.fromkeys(_matching(tree, path, expected)))
+    splits.require_phase(split, path)
+    root, paths = patterns.fixed_folder(path), patterns.matching_files(tree, path, expected)
     for found in paths:
-        if (suffix := tables.suffix_of(found)) in _NAMED_ASTRAY and suffix not in SUFFIXES[dataset]:
-            raise UsageError(f"{found} is no {_NOUNS[dataset]}.{other_data([found])}")
-    splits = _by_split(root, paths)
-    pooled = f"{path} matches several splits, which are read as one: {_counted(splits)}."
-    return ShardFiles(root, paths, [pooled] if len(splits) > 1 else [])
-
-
-def _matching(tree: Tree, pattern: str, expected: str) -> Iterator[str]:
-    for glob in [pattern] if tree.is_file(pattern) else patterns.expanded(pattern):
-        if not (matches := [glob] if tree.is_file(glob) else tree.glob(glob)):
-            raise UsageError(f"No file matches {glob}: {expected}.")
-        yield from matches
+        if (suffix := tables.suffix_of(found)) in _CONTAINERS and suffix not in SUFFIXES[dataset]:
+            raise UsageError(f"{found} is no {_NOUNS[dataset]}.{hint_for([found])}")
+    groups = splits.group_files(root, paths)
+    pooled = f"{path} matches several splits, which are read as one: {splits.counts_of(groups)}."
+    return ShardFiles(root, paths, [pooled] if len(groups) > 1 else [])
 
 
 def _in_folder(top: Folder, split: str, dataset: str, expected: str) -> ShardFiles:
-    """A shard's path may name its split, as in `train/000.tar` or `data-val-000.tar`."""
     paths = [path for path in top.paths() if path.lower().endswith(SUFFIXES[dataset])]
     if not paths:
-        raise UsageError(f"There is no {_NOUNS[dataset]} in {top.path}: {expected}.{other_data(top.paths())}")
-    splits = _by_split(top.path, paths)
-    if set(splits) in ({""}, {"", "train"}):  # beside `bus.tar`, `train.tar` is no split
-        files.require_phase(split, top.path)
+        raise UsageError(f"There is no {_NOUNS[dataset]} in {top.path}: {expected}.{hint_for(top.paths())}")
+    groups = splits.group_files(top.path, paths)
+    if set(groups) in ({""}, {"", "train"}):  # beside `bus.tar`, `train.tar` is no split
+        splits.require_phase(split, top.path)
         folders = {path.rpartition("/")[0] for path in paths}
-        parts = _counted(splits) if "train" in splits else f"{len(paths):,} in {len(folders):,} folders"
-        notes = [f"The files in {top.path} are read as one split: {parts}."] * (len(folders) > 1 or len(splits) > 1)
-        return ShardFiles(top.path, sorted(paths, key=lambda path: path.split("/")), notes)
-    if "" in splits and not any(files.phase_in(name) == "train" for name in splits):
-        splits["train"] = splits.pop("")  # what is not held out
-    chosen = files.choose_split(split, [name for name in splits if name])
-    own = splits.pop(chosen)
-    others = f", and left out {_counted(splits)}" if splits else ""
-    note = f"Found the split {chosen} in {len(own):,} of the files in {top.path}{others}."
-    return ShardFiles(top.path, own, [note])
+        parts = splits.counts_of(groups) if "train" in groups else f"{len(paths):,} in {len(folders):,} folders"
+        notes = [f"The files in {top.path} are read as one split: {parts}."] * (len(folders) > 1 or len(groups) > 1)
+        paths.sort(key=lambda path: path.split("/"))
+    else:
+        paths, notes = splits.choose_files(top.path, groups, split)
+    if dataset == "parquet":
+        splits.require_one_subset(top.path, paths)
+    return ShardFiles(top.path, paths, notes)
 
 
-def _by_split(root: str, paths: list[str]) -> dict[str, list[str]]:
-    """Without a folder that they share, such as `training_data/`, if what lies beneath it tells several splits."""
-    shared = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (commonpath would spoil s3://)
-    beneath = _grouped(shared, paths)
-    return beneath if len(beneath) > 1 and "" not in beneath else _grouped(root, paths)
+class ParquetColumns(NamedTuple):
+    """Where Parquet files keep their samples."""
+
+    payload: str
+    label: str | None
+    class_names: list[str]  # those that the files declare
+
+    @classmethod
+    def of(
+        cls, footers: dict[str, Footer], modality: str, field: str | None, label: str | None, label_key: str
+    ) -> "ParquetColumns":
+        """`field` and `label` are the user's choices, of which the second is made by the key `label_key`."""
+        first, footer = next(iter(footers.items()))
+        payload, label = _payload_column(first, footer, modality, field), _label_column(first, footer, label, label_key)
+        for path, other in footers.items():
+            is_alike = all(other.kinds.get(name) == footer.kinds.get(name) for name in (payload, label or ""))
+            if not is_alike or _class_names(other, label) != _class_names(footer, label):
+                raise UsageError(f"{path} has other columns or classes than {first}: narrow dataset.path to one kind.")
+        return cls(payload, label, _class_names(footer, label))
+
+    def classes(self, values: Iterable[Any]) -> tuple[list[str], list[Any]]:
+        """The classes, and the value in the label column that stands for each. There is none if no row has a label."""
+        present = set(values) - {None, ""} - ({-1} if self.class_names else set())  # the Hub hides a label as -1
+        if not present:
+            return [UNLABELLED], []
+        if self.class_names and all(isinstance(value, int) for value in present):
+            return self.class_names, list(range(len(self.class_names)))
+        by_text = {str(value): value for value in present}
+        classes = in_order(by_text)
+        return classes, [by_text[text] for text in classes]
+
+    def note(self, path: str, noun: str, has_labels: bool) -> str:
+        how = f"their labels from {self.label}" if has_labels else "no labels, so they are one class"
+        return f"Read the {noun}s from the column {self.payload} of {path}, and {how}."
 
 
-def _grouped(root: str, paths: list[str]) -> dict[str, list[str]]:
-    """The Hub's names are taken whole, or `train_clean` and `train_noisy` would be one."""
-    splits = defaultdict(list)
-    for path in paths:
-        folders, whole = path[len(root) :].rpartition("/")[0], _OF_THE_HUB.search(path)
-        splits[files.split_in(folders) or (whole[1] if whole else files.split_in(path[len(root) :])) or ""].append(path)
-    return dict(splits)
+def label_value(cell: Any) -> Any:
+    """As JSON can hold it. A gap makes pandas write whole numbers as floats."""
+    if isinstance(cell, float):
+        return None if cell != cell else int(cell) if cell.is_integer() else cell
+    return cell if cell is None or isinstance(cell, int | str) else str(cell)
 
 
-def _counted(splits: dict[str, list[str]]) -> str:
-    return ", ".join(f"{len(paths):,} of {name or 'no split'}" for name, paths in splits.items())
+def _payload_column(path: str, footer: Footer, modality: str, field: str | None) -> str:
+    def kind(name: str) -> str:
+        declared = _feature(footer, name).get("_type")
+        return str(declared).lower() if declared in _PAYLOAD_TYPES else name if name in ("audio", "video") else ""
+
+    found = [name for name in footer.nbytes if kind(name) in ("", modality)]
+    if not found:
+        other = next((kind(name) for name in footer.nbytes if kind(name) != "pdf"), "text")
+        raise UsageError(
+            f"No column of {path} holds the bytes of {modality} files: it has {', '.join(footer.kinds)}. "
+            f"{other.capitalize()} is for dataset={other.replace('image', 'parquet')}."
+        )
+    if field and field not in found:
+        raise unknown("dataset.field", field, found)
+    found = list(filter(kind, found)) or found
+    if found[1:] and not field:
+        raise UsageError(f"In {path}, {' and '.join(found)} may each be the {modality}: set dataset.field to one.")
+    return field or found[0]
+
+
+def _label_column(path: str, footer: Footer, wanted: str | None, key: str) -> str | None:
+    scalars = [name for name, kind in footer.kinds.items() if kind == "scalar"]
+    if wanted and wanted not in scalars:
+        raise unknown(key, wanted, scalars)
+    found = (
+        [name for name in scalars if name == (wanted or "label")]
+        or [name for name in scalars if _class_names(footer, name)]
+        or label_columns(scalars)
+    )
+    if found[1:]:
+        raise UsageError(f"In {path}, {' and '.join(found)} may each be the label: set {key} to one.")
+    return found[0] if found else None
+
+
+def _feature(footer: Footer, column: str | None) -> dict[str, Any]:
+    feature = footer.features.get(column or "")
+    return feature if isinstance(feature, dict) else {}
+
+
+def _class_names(footer: Footer, column: str | None) -> list[str]:
+    return list(map(str, _feature(footer, column).get("names") or ()))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ODDITIES = {
+_ANOMALIES = {
     "has_count": "without a frame count in the header",
     "has_even_rate": "with a variable frame rate",
     "seekable": "without sound timestamps, which are decoded from the beginning",
@@ -51,7 +51,7 @@ class Video(Modality):
         return VideoWork(knobs["frames"], knobs["stride"], size, config.decoder, augment=config.phase == "train")
 
     def audit(self) -> "type[ContentAudit]":
-        from loaderbench.datasets.video.audit import VideoAudit
+        from loaderbench.datasets.video.work import VideoAudit
 
         return VideoAudit
 
@@ -68,10 +68,10 @@ class Video(Modality):
         return super().usable_decoders() if find_library("avcodec") else ["pyav"]
 
     def summary(self, manifest: Manifest) -> str:
-        odd = {words: int((manifest.columns[name] == 0).sum()) for name, words in _ODDITIES.items()}
+        counts = {words: int((manifest.columns[name] == 0).sum()) for name, words in _ANOMALIES.items()}
         kinds = [
             f"classes: {len(manifest.classes):,}",
-            *(f"{count:,} {words}" for words, count in odd.items() if count),
+            *(f"{count:,} {words}" for words, count in counts.items() if count),
         ]
         return f"{len(manifest):,} clips of {manifest.columns['frames'].sum():,} frames in all ({'; '.join(kinds)})"
 

@@ -91,7 +91,7 @@ def test_random_boxes_vary_and_lie_within_their_images(tmp_path):
 
 def test_data_larger_than_the_free_disk_is_refused_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
-    with pytest.raises(UsageError, match=r"1\.00 GB free.*data_dir.*dataset\.samples"):
+    with pytest.raises(UsageError, match=r"1\.0 GB free.*data_dir.*dataset\.samples"):
         prepare(tmp_path, "random")
     assert not [path for path in (tmp_path / "cache" / "datasets").iterdir() if path.is_dir()]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from loaderbench.datasets.image.sources import coco, coco_index, images
+from loaderbench.datasets.image.sources import coco, images
 from loaderbench.errors import UsageError
 from sources import overwrite_unnoticeably, prepare, write
 from tiny import encode, picture, records
@@ -208,7 +208,7 @@ def test_the_file_is_parsed_once_and_changes_are_noticed(tmp_path, document, mon
     annotations = store(tmp_path / "set", document)
     first = prepare(tmp_path, "coco", path=annotations)
     with monkeypatch.context() as patch:
-        patch.delattr(coco_index, "_parse")
+        patch.delattr(coco, "_parse")
         write(tmp_path / "set" / "train2017" / "30.jpg", encode(picture(1, 60, 40)))
         assert records(prepare(tmp_path, "coco", path=annotations))[0].image != records(first)[0].image
     overwrite_unnoticeably(annotations, annotations.read_bytes().replace(b"20.5", b"30.5"))

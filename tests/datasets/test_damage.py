@@ -11,8 +11,8 @@ from loaderbench.config.groups import Groups
 from loaderbench.datasets import cache as inventory
 from loaderbench.datasets import catalog
 from loaderbench.datasets.cache import Inventory
-from loaderbench.datasets.image.sources.coco_index import indexed
-from loaderbench.datasets.sources.files import MAX_DEPTH
+from loaderbench.datasets.image.sources.coco import indexed
+from loaderbench.datasets.sources.tree import MAX_DEPTH
 from loaderbench.errors import UsageError
 from loaderbench.sweep.plan import in_rounds
 

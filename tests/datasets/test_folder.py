@@ -5,7 +5,7 @@ import pytest
 
 from loaderbench.datasets import catalog
 from loaderbench.datasets.image.modality import image_size
-from loaderbench.datasets.sources import files
+from loaderbench.datasets.sources import tree
 from loaderbench.errors import UsageError
 from sources import class_names, overwrite_unnoticeably, prepare, write
 from tiny import CLASSES, encode, image_folder, picture, records
@@ -158,9 +158,9 @@ def test_a_wrong_path_or_no_image_gives_the_path_and_the_layout(root):
         catalog.check("folder", {"path": str(notes)})
 
 
-@pytest.mark.parametrize("part", [1, files.PART], ids=["in workers", "in one process"])
+@pytest.mark.parametrize("part", [1, tree.PART], ids=["in workers", "in one process"])
 def test_no_change_goes_unnoticed(root, monkeypatch, part):
-    monkeypatch.setattr(files, "PART", part)
+    monkeypatch.setattr(tree, "PART", part)
     file = write(root / "a" / "1.bmp", encode(picture(1), "bmp"))
     changes = [
         lambda: None,

@@ -42,7 +42,7 @@ def assert_plain(settled):
 )
 def test_ordinary_files_keep_their_bytes(mode, format, options):
     encoded = encode(PICTURE.convert(mode), format, **options)
-    assert settle(encoded, LIMIT) == (encoded, format, 48, 32, False, 1)
+    assert settle(encoded, LIMIT) == (encoded, format, 48, 32, False, 1, False)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,14 @@ def test_deep_grey_is_rescaled_not_clipped(format, kind, white):
     grey = PICTURE.convert("L")
     deep = Image.fromarray((np.asarray(grey, float) * (white / 255)).astype(kind))
     assert distance(settle(encode(deep, format), LIMIT).encoded, grey) == 0
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_fewer_bits_stored_in_sixteen_get_the_whole_range_of_grey(bits):
+    ramp = np.arange(256).reshape(16, 16)
+    settled = settle(encode(Image.fromarray(np.rint(ramp * (2**bits - 1) / 255).astype("<u2")), "tiff"), LIMIT)
+    assert np.array_equal(Image.open(io.BytesIO(settled.encoded)), ramp)
+    assert settled.has_spare_bits
 
 
 def test_sixteen_bit_colour_is_converted_though_pillow_calls_it_rgb():

@@ -103,7 +103,7 @@ def test_a_name_in_another_split_is_not_taken_for_this_ones(root, caplog):
         ({"a.csv": "file,label\n0.jpg,x\n0.jpg,z\n1.jpg,y"}, "labels it both x and z", {"skip_bad": True}),
     ],
 )
-def test_doubt_is_refused_with_the_key_that_settles_it(root, tables, refusal, keys):
+def test_an_ambiguity_is_refused_with_the_key_that_settles_it(root, tables, refusal, keys):
     put(root, ["0.jpg", "1.jpg"])
     for name, text in tables.items():
         write(root / name, text.encode())
@@ -168,7 +168,7 @@ def test_captions_and_lists_of_classes_are_no_labels(root, caplog):
         (b"PK\x03\x04", "save it as CSV"),
         (b"file,label\nother.jpg,x\n", "names none of the files"),
         (b"file,label\n0.jpg,x\n", r"0\.jpg may be .*a/0\.jpg or .*b/0\.jpg"),
-        (b'file,label\na/0.jpg,"x\nb/0.jpg,y\n', "quote is never closed"),
+        (b'file,label\na/0.jpg,"x\nb/0.jpg,y\n', "line 2: its quotes do not match"),
     ],
 )
 def test_a_table_that_cannot_be_used_is_named_with_the_cause(root, tmp_path, content, message):

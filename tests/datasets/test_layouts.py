@@ -113,7 +113,7 @@ def test_a_pattern_picks_folders_or_files(root):
         read(root, path=root / "{a,d}")
 
 
-def test_a_race_is_labelled_from_its_table(root, caplog):
+def test_a_competition_is_labelled_from_its_table(root, caplog):
     names = put(root, [*(f"train_images/{n}.jpg" for n in range(9)), "test_images/0.jpg"])
     write(root / "train.csv", b"image_id,label\n" + "".join(f"{n}.jpg,{'abc'[n % 3]}\n" for n in range(9)).encode())
     write(root / "sample_submission.csv", b"image_id,label\n0.jpg,a\n")

@@ -52,7 +52,7 @@ def test_hidden_labels_are_one_class_and_a_stray_one_is_bad(root):
     assert [record.image for record in records(read(root, skip_bad=True))] == [image(1)]
 
 
-def test_doubt_is_refused_with_the_key_that_settles_it(root):
+def test_an_ambiguity_is_refused_with_the_key_that_settles_it(root):
     features = {name: {"_type": "ClassLabel", "names": ["x", "y"]} for name in ("fine", "coarse")}
     columns = {"image": IMAGES, "mask": IMAGES[::-1], "fine": [1, 0], "coarse": [0, 0]}
     for subset in ("full", "cropped"):

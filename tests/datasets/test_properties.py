@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loaderbench.datasets.sources.files import is_litter, is_split
+from loaderbench.datasets.sources.splits import is_split
+from loaderbench.datasets.sources.tree import is_litter
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write, write_tar
 from tiny import encode, picture, records

@@ -95,10 +95,10 @@ def test_a_damaged_shard_is_never_taken_for_a_short_one(tmp_path, damage):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("set/s-{0..999999999}.tar", r"No file matches .*s-1\.tar"),
+        ("set/s-{0..99999}.tar", r"No file matches .*s-1\.tar"),
         ("set/*.tgz", "No file matches"),
         ("set/s-{0.tar", "No file matches"),
-        ("set/s-{1..0}.tar", "no image"),
+        ("set/s-{1..0}.tar", r"No file matches .*s-1\.tar"),
         ("set/s-1.tar", "No such file"),
         ("set/text", "no tar file"),
         ("set/text.tar", "no image"),

@@ -45,6 +45,14 @@ def test_each_split_has_its_images_and_boxes(root, image, val, described):
         assert found == {n: ([n % 2], [[8, 4, 24, 12]]) for n in numbers}
 
 
+def test_a_path_that_exists_as_it_is_written_is_not_shortened(root):
+    fill(root / "a")
+    names = put(root, ["b/images/train/0.jpg"])
+    write(root / "b/labels/train/0.txt", b"0 .5 .5 .5 .5")
+    file = write(root / "a/data.yaml", b"train: ../b/images/train\nval: images/val\nnames: [a, b]")
+    assert [names[record.image] for record in records(read(root, path=file))] == ["b/images/train/0.jpg"]
+
+
 def test_as_a_folder_it_is_the_training_images_and_a_line_that_points_here(root, caplog):
     fill(root)
     assert len(prepare(root.parent, "folder", path=root)) == 8

@@ -9,9 +9,10 @@ from commands import BROKEN
 from libraries import require_extra
 from loaderbench import open_loader
 from loaderbench.datasets import catalog
+from loaderbench.datasets.audio import recording
 from loaderbench.datasets.audio.work import AudioWork
 from loaderbench.errors import UsageError
-from sources import write
+from sources import write, write_parquet
 
 ONCE = "protocol=epochs protocol.epochs=1 workers=0"
 
@@ -112,23 +113,146 @@ def test_a_label_is_one_class_however_it_is_encoded(read, tmp_path):
 
 def test_a_manifests_broken_lines_are_named(read, tmp_path):
     write(tmp_path / "a.wav", encoded())
-    file = write(tmp_path / "list.csv", b"path,label,offset\na.wav,x,0.0\ngone.wav,x,\na.wav,,\na.wav,x,1.5\n")
+    file = write(tmp_path / "list.csv", b"path,label,offset\na.wav,x,0.0\ngone.wav,x,\na.wav,,\na.wav,x,soon\n")
     with pytest.raises(
-        UsageError, match=r"(?s)3 of the.*gone.wav: No such.*line 4: it has no label.*line 5: it has an off"
+        UsageError,
+        match=r"(?s)3 of the.*line 3: there is no file gone.wav.*line 4: it has no label.*line 5: .* no time",
     ):
         read(file)
     assert len(read(file, skip_bad=True)) == 1
-    with pytest.raises(UsageError, match=r"names no files.*\['clip'\]"):
-        read(write(file, b"clip\na.wav\n"))
+    with pytest.raises(UsageError, match=r"names no recording in .*dataset\.root"):
+        read(write(file, b"clip\ngone.wav\n"))
 
 
-def test_a_table_that_holds_the_recordings_themselves_is_refused(read, tmp_path):
+def test_recordings_in_parquet_keep_their_bytes_labels_and_splits(read, tmp_path):
     require_extra("text")
-    import pyarrow.parquet
+    files = [encoded(tones(100 * n)) for n in range(1, 6)]
+    features = {"audio": {"_type": "Audio"}, "kind": {"_type": "ClassLabel", "names": ["owl", "wren"]}}
+    for split, own in {"train": files[:4], "test": files[4:]}.items():
+        columns = {"audio": [{"bytes": one, "path": "a.wav"} for one in own], "kind": [1, 0, 1, 0][: len(own)]}
+        write_parquet(tmp_path / "set" / "data" / f"{split}-00000-of-00001.parquet", columns, features, 3)
+    data = read()
+    assert [(row["audio"], row["label"]) for row in data.rows()] == list(zip(files, [1, 0, 1, 0], strict=False))
+    assert (data.manifest.classes, read(split="val").payload(0)) == (["owl", "wren"], files[4])
+    assert sorted(read(samples=2).manifest.columns["label"]) == [0, 1]
+    with pytest.raises(UsageError, match="Audio is for dataset=audio"):
+        catalog.prepare("parquet", {"path": str(tmp_path / "set")}, "train", tmp_path / "data")
 
-    pyarrow.parquet.write_table(pyarrow.table({"audio": [{"bytes": encoded()}]}), tmp_path / "a.parquet")
-    with pytest.raises(UsageError, match="holds the files, not their paths"):
-        read(tmp_path / "a.parquet")
+
+def test_a_column_of_parquet_may_give_the_splits_or_the_paths(read, tmp_path):
+    require_extra("text")
+    files = [encoded(tones(100 * n)) for n in range(1, 4)]
+    file = write_parquet(tmp_path / "all.parquet", {"audio": files, "split": ["TRAIN", "test", "train"]})
+    assert [row["audio"] for row in read(file).rows()] == files[::2]
+    write(tmp_path / "a.wav", files[0])
+    assert read(write_parquet(tmp_path / "list.parquet", {"path": ["a.wav"]})).payload(0) == files[0]
+
+
+def staircase(format="wav", rate=8000):
+    """Six seconds, whose pitch is 200 Hz in the first, 400 Hz in the second, and so on."""
+    return encoded(np.concatenate([tones(200 * n, rate=rate, seconds=1) for n in range(1, 7)]), format, rate)
+
+
+def pitches(data):
+    """Of each recording, with its seconds."""
+    found = []
+    for row in data.rows():
+        samples, rate = AudioWork(8000, 1).decode(row["audio"])
+        hertz = np.abs(np.fft.rfft(samples[:, 0])).argmax() * rate / len(samples)
+        found.append((round(hertz, -1), round(len(samples) / rate, 2)))
+    return sorted(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("a.csv", "path,start,end,label\ntalk.wav,1,2,x\ntalk.wav,4.5,5,y\n"),
+        ("a.csv", "path;Start Time;End Time\ntalk.wav;0:01;0:02\ntalk.wav;4,5;00:00:05.0\n"),
+        ("a.csv", "path,begin_ms,duration_ms\ntalk.wav,1000,1000\ntalk.wav,4500,500\n"),
+        ("a.tsv", "filename\tonset\toffset\ntalk.wav\t1\t2\ntalk.wav\t4.5\t5\n"),
+        (
+            "manifest.json",
+            '{"audio_filepath": "talk.wav", "offset": 1, "duration": 1, "text": "a"}\n'
+            '{"audio_filepath": "talk.wav", "offset": 4.5, "duration": 0.5, "text": "a"}',
+        ),
+    ],
+)
+def test_each_row_of_a_table_of_segments_is_that_segment(read, tmp_path, caplog, name, table):
+    write(tmp_path / "set" / "talk.wav", staircase())
+    for path in (write(tmp_path / "set" / name, table.encode()), tmp_path / "set"):
+        assert pitches(read(path, max_seconds=2)) == [(400, 1), (1000, 0.5)]
+    assert "Cut 2 of 2 recordings" in caplog.text
+
+
+@pytest.mark.parametrize("format", ["flac", "mp3", "ogg", "m4a", "webm"])
+def test_a_segment_is_found_in_any_format(read, tmp_path, format):
+    content = through_ffmpeg(staircase(rate=48_000), format) if format in ("m4a", "webm") else staircase(format)
+    write(tmp_path / f"talk.{format}", content)
+    table = write(tmp_path / "a.csv", f"path,start,end\ntalk.{format},0,1\ntalk.{format},4,5\n".encode())
+    assert pitches(read(table)) == [(200, 1), (1000, 1)]
+
+
+def test_files_that_are_cut_already_keep_their_bytes_and_other_overruns_are_refused(read, tmp_path):
+    write(tmp_path / "a.wav", content := staircase())
+    assert read(write(tmp_path / "a.csv", b"path,start,end\na.wav,58.5,64.5\n")).payload(0) == content
+    table = write(tmp_path / "a.csv", b"path,start,end\na.wav,8000,16000\n")
+    with pytest.raises(UsageError, match=r"lasts 6.00 s, but its segment is from 8000 .*dataset\.whole_files=true"):
+        read(table)
+    assert read(table, whole_files=True).payload(0) == content
+
+
+def through_ffmpeg(wav, format):
+    require_extra("video")
+    import av
+
+    file, (container, codec) = io.BytesIO(), {"m4a": ("ipod", "aac"), "webm": ("webm", "libopus")}[format]
+    with av.open(io.BytesIO(wav)) as source, av.open(file, "w", container) as target:
+        stream = target.add_stream(codec, source.streams.audio[0].rate, layout="mono")
+        for frame in [*source.decode(audio=0), None]:
+            target.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def unfinished_wav():
+    """As a recorder leaves it when it is killed: the header's sizes are still those of an empty file."""
+    content = staircase()
+    return content[:4] + (36).to_bytes(4, "little") + content[8:40] + bytes(4) + content[44:]
+
+
+def mp3_without_a_length():
+    """It starts at a high bit rate, from which libsndfile guesses too short a length."""
+    parts = [encoded(tones(440, rate=44_100, seconds=n), rate=44_100) for n in (1, 5)]
+    import av
+
+    frames = []
+    for part, bit_rate in zip(parts, (320_000, 32_000), strict=True):
+        encoder = av.CodecContext.create("mp3", "w")
+        encoder.sample_rate, encoder.layout, encoder.format, encoder.bit_rate = 44_100, "mono", "s16p", bit_rate
+        with av.open(io.BytesIO(part)) as source:
+            frames += [bytes(one) for frame in [*source.decode(audio=0), None] for one in encoder.encode(frame)]
+    return b"".join(frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("memo.m4a", lambda: through_ffmpeg(staircase(rate=48_000), "m4a")),
+        ("unfinished.wav", unfinished_wav),
+        ("piped.mp3", mp3_without_a_length),
+        ("joined.mp3", lambda: 2 * encoded(np.random.default_rng(0).normal(0, 0.1, 3 * 44_100), "mp3", 44_100)),
+    ],
+)
+def test_what_only_ffmpeg_reads_whole_is_converted_and_counted(read, tmp_path, caplog, monkeypatch, name, content):
+    require_extra("video")
+    write(tmp_path / "set" / name, content())
+    with monkeypatch.context() as patch:
+        patch.setattr(recording, "find_spec", lambda _: None)
+        with pytest.raises(UsageError, match="loaderbench install video"):
+            read()
+    samples, rate = AudioWork(8000, 1).decode(read().payload(0))
+    assert len(samples) / rate == pytest.approx(6, abs=0.15)
+    assert samples[-rate:].std() > 0.05
+    assert "Converted 1 of 1 recordings to FLAC" in caplog.text
 
 
 def noise_as_mp3():
@@ -142,7 +266,6 @@ BROKEN_FILES = {
     "cut flac": (lambda: encoded(format="flac")[:-200], "not a whole WAV|cut off"),
     "cut ogg": (lambda: encoded(np.random.default_rng(0).normal(0, 0.1, 70_000), "ogg", 44_100)[:-2000], "cut off"),
     "cut mp3": (lambda: noise_as_mp3()[:5000], "cut off after"),
-    "joined mp3": (lambda: 2 * noise_as_mp3(), "only its beginning"),
     "silent": (lambda: encoded(np.zeros(0)), "it has no samples"),
     "nan": (lambda: encoded(np.full(9, np.nan), subtype="FLOAT"), "not numbers"),
     "long": (lambda: encoded(tones(440, seconds=3)), r"lasts 3.0 s, above the limit of 2 \(dataset.max_seconds\)"),

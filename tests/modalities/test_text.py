@@ -18,7 +18,7 @@ from loaderbench import open_loader
 from loaderbench.datasets import catalog
 from loaderbench.datasets.text.tokenizer import load_tokenizer
 from loaderbench.errors import UsageError
-from sources import write
+from sources import write, write_parquet
 
 PAIRS = [("Why, café?", 'Two\nlines; "quoted"'), ("NA", "=1+1"), ("\u2028日本語", "7")]
 TEXTS = ["\n".join(pair) for pair in PAIRS]
@@ -79,6 +79,10 @@ FILES = {
     "joined.jsonl": lambda: LINES.replace(b"\n{", b"\n\xef\xbb\xbf{"),
     "a.tsv.gz": lambda: gzip.compress(table("\t")),
     "a.parquet": parquet,
+    "powershell.jsonl": lambda: LINES.decode().encode("utf-16"),
+    "unicode text.tsv": lambda: table("\t").decode().encode("utf-16"),
+    "array.json": lambda: json.dumps([{"q": q, "a": a} for q, a in PAIRS], indent=2).encode(),
+    "one line.json": lambda: json.dumps([{"q": q, "a": a} for q, a in PAIRS]).encode(),
 }
 
 
@@ -97,6 +101,135 @@ def test_every_format_gives_the_same_tokens(read, tmp_path, name):
 
 def test_a_tsv_of_one_column_keeps_its_commas(read, tmp_path):
     assert texts(read(write(tmp_path / "a.tsv", b"text\nWell, then; go\n"))) == ["Well, then; go"]
+
+
+@pytest.mark.parametrize("delimiter", "\t|")
+@pytest.mark.parametrize("sentences", [['"It began', "plainly", 'and ended"'], ['"Wait," he said.', '"Yes"', "so"]])
+def test_quotes_between_tabs_or_pipes_may_be_literal(read, tmp_path, delimiter, sentences):
+    rows = [("id", "text", "votes"), *((str(n), text, "2") for n, text in enumerate(sentences))]
+    assert texts(read(write(tmp_path / "a.tsv", "\n".join(map(delimiter.join, rows)).encode()))) == sentences
+
+
+def test_literal_quotes_far_into_a_file_swallow_no_rows_in_silence(read, tmp_path):
+    file = write(tmp_path / "a.tsv", b"id\ttext\n" + b"0\t%b\n" % (b"x" * 1000) * 300 + b'1\t"a\n2\tb"\n')
+    with pytest.raises(UsageError, match="line 302: its quotes do not match"):
+        read(file)
+
+
+def test_without_a_header_a_field_is_a_number(read, tmp_path):
+    file = write(tmp_path / "a.csv", b"1,One,first\n2,Two,second\n")
+    with pytest.raises(UsageError, match="by their numbers"):
+        read(file)
+    assert texts(read(file, field='["2", "3"]')) == ["One\nfirst", "Two\nsecond"]
+
+
+def test_an_encoding_is_western_or_named(read, tmp_path):
+    assert texts(read(write(tmp_path / "a.csv", "text\nthé — £5".encode("cp1252")))) == ["thé — £5"]
+    file = write(tmp_path / "b.csv", "text\nДобрый день".encode("cp1251"))  # noqa: RUF001
+    with pytest.raises(UsageError, match=r"dataset\.encoding"):
+        read(file, skip_bad=True)
+    assert texts(read(file, encoding="cp1251")) == ["Добрый день"]
+    with pytest.raises(UsageError, match="klingon is unknown"):
+        read(file, encoding="klingon")
+
+
+def test_a_long_file_is_not_misread_where_its_start_ends_within_a_character(read, tmp_path):
+    for shift in ("", "a", "ab"):
+        documents = [shift, *["日本語" * 1000] * 40][not shift :]
+        assert (
+            texts(read(write(tmp_path / "a.csv", "\n".join(["text", *documents]).encode()), sequence_length=9000))
+            == documents
+        )
+
+
+@pytest.mark.parametrize(
+    ("row", "field"),
+    [
+        ({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]}, "messages"),
+        (
+            {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]},
+            "messages.content",
+        ),
+        ({"talk": [{"from": "human", "value": "Hi"}, {"content": [{"type": "text", "text": "Yes?"}]}]}, "talk"),
+        ({"pair": {"en": "Hi", "de": "Yes?"}}, '["pair.en", "pair.de"]'),
+    ],
+)
+def test_a_chat_is_the_contents_of_its_turns(read, tmp_path, row, field):
+    assert texts(read(write(tmp_path / "a.jsonl", json.dumps(row).encode()), field=field)) == ["Hi\nYes?"]
+
+
+def test_one_of_several_fields_may_be_null_or_absent_but_not_misspelt(read, tmp_path):
+    file = write(tmp_path / "a.jsonl", b'{"q": "x"}\n{"q": "y", "a": null}\n{"q": "z", "a": "1"}')
+    assert texts(read(file, field=BOTH)) == ["x\n", "y\n", "z\n1"]
+    with pytest.raises(UsageError, match="no field 'b'"):
+        read(file, field='["q", "b"]', skip_bad=True)
+
+
+def test_a_column_may_give_the_splits(read, tmp_path):
+    file = write(tmp_path / "a.csv", b"text,split\na,TRAIN\nb,valid\nc,train\nd,test\n")
+    assert [texts(read(file, split)) for split in ("train", "val", "test")] == [["a", "c"], ["b"], ["d"]]
+
+
+def test_txt_files_that_differ_only_in_a_split_are_not_pooled(read, tmp_path):
+    for split in ("train", "valid"):
+        write(tmp_path / "set" / f"wiki.{split}.txt", split.encode())
+    assert (texts(read(tmp_path / "set")), texts(read(tmp_path / "set", "val"))) == (["train"], ["valid"])
+
+
+def test_a_folder_that_hugging_face_saved_is_read(read, tmp_path):
+    require_extra("text")
+    import pyarrow
+
+    files = {"train/data-00000-of-00001": ["a", "b"], "train/cache-1f": ["mapped"], "test/data-00000-of-00001": ["c"]}
+    for name, documents in files.items():
+        folder, table = write(tmp_path / "set" / f"{name}.arrow", b"").parent, pyarrow.table({"text": documents})
+        write(folder / "state.json", b"{\n}")
+        with (pyarrow.ipc.new_stream if documents[1:] else pyarrow.ipc.new_file)(
+            tmp_path / "set" / f"{name}.arrow", table.schema
+        ) as writer:
+            writer.write(table)
+    assert (texts(read(tmp_path / "set")), texts(read(tmp_path / "set", "val"))) == (["a", "b"], ["c"])
+    with pytest.raises(UsageError, match=r"is Arrow.*to_parquet"):
+        catalog.prepare("folder", {"path": str(tmp_path / "set")}, "train", tmp_path / "data")
+
+
+def tokens(data):
+    return [row["tokens"].tolist() for row in data.rows()]
+
+
+def test_token_ids_in_a_column_are_stored_as_they_are(read, tmp_path):
+    require_extra("text")
+    file = write_parquet(tmp_path / "a.parquet", {"input_ids": [[], [5, 6, 7], [70_000]]})
+    data = read(file, field="input_ids")
+    assert (tokens(data), data.manifest.metadata["vocab_size"]) == ([[5, 6, 7], [70_000]], 70_001)
+    assert tokens(read(file, field="input_ids", packing=True, sequence_length=2)) == [[5, 6], [7, 70_000]]
+    with pytest.raises(UsageError, match="token ids already"):
+        read(file, field="input_ids", tokenize="live")
+    with open_loader(
+        {"dataset": "text", "dataset.path": file, "dataset.field": "input_ids", "workers": 0}, tmp_path / "data"
+    ) as loader:
+        assert [sorted(batch["input_ids"].tolist()) for batch in loader] == [[[5, 6, 7], [70_000, 0, 0]]]
+
+
+def test_a_flat_file_of_token_ids_is_cut_into_sequences_and_loses_none(read, tmp_path):
+    ids = np.arange(50_000, 50_005)
+    expected = [[50_000, 50_001], [50_002, 50_003], [50_004]]
+    assert tokens(read(write(tmp_path / "a.bin", ids.astype("<u2").tobytes()), sequence_length=2)) == expected
+    np.save(tmp_path / "a.npy", ids)
+    assert tokens(read(tmp_path / "a.npy", sequence_length=2)) == expected
+    wide = write(tmp_path / "b.bin", np.array([*ids, 128_000], "<u4").tobytes())
+    with pytest.raises(UsageError, match=r"dataset\.token_dtype"):
+        read(wide)
+    assert tokens(read(wide, token_dtype="uint32")) == [[*ids, 128_000]]
+
+
+def test_a_long_zstandard_window_gets_the_command_that_unpacks_it(read, tmp_path):
+    require_extra("text")
+    line = lines("a")
+    # A frame with a window of 2**31 bytes, and one last block that is not compressed.
+    frame = b"\x28\xb5\x2f\xfd\x00" + bytes([21 << 3]) + (len(line) << 3 | 1).to_bytes(3, "little") + line
+    with pytest.raises(UsageError, match="zstd -d --long=31"):
+        read(write(tmp_path / "a.jsonl.zst", frame), skip_bad=True)
 
 
 def test_a_folder_of_txt_has_a_document_in_each_file(read, tmp_path, caplog):
@@ -126,8 +259,8 @@ def test_splits_are_never_pooled(read, tmp_path, train, val):
         ("b.jsonl", b'{"text": NaN}', "line 1: its 'text' is null"),
         ("b.jsonl", b'{"body": "x"}', "line 1: it has no field 'text', only 'body'"),
         ("b.jsonl", b'{"text": "caf\xe9"}', "line 1: it is not UTF-8"),
-        ("b.jsonl", '{"text": "x"}'.encode("utf-16"), "b.jsonl: it is not UTF-8"),
-        ("b.jsonl", b'[{"text": "x"}]', "b.jsonl: it is one JSON value"),
+        ("b.jsonl", '{"text": "x"}'.encode("utf-16-le"), "b.jsonl: it is not UTF-8"),
+        ("b.jsonl", b'[{"text": "x', "b.jsonl: item 1 is not JSON"),
         ("b.jsonl.gz", gzip.compress(lines("x"), mtime=0)[:12], "b.jsonl.gz: Compressed file ended"),
         ("b.jsonl", lines("x" * 300), r"line 1: .* limit of 100 characters \(dataset.max_characters\)"),
     ],
@@ -207,8 +340,16 @@ def test_a_changed_file_is_noticed(read, tmp_path):
     assert texts(read(write(tmp_path / "a.txt", b"newer"))) == ["newer"]
 
 
-def test_the_text_is_never_held_whole(read, tmp_path):
-    file = write(tmp_path / "a.jsonl", lines("x" * 20_000) * 1000)
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.jsonl", b"", b'{"text": "%b"}\n', b""),
+        ("a.csv", b"text\n", b"%b\n", b""),
+        ("a.json", b"[", b'{"text": "%b"},', b"]"),
+    ],
+)
+def test_the_text_is_never_held_whole(read, tmp_path, name, start, row, end):
+    file = write(tmp_path / name, start + (row % (b"x" * 20_000) * 1000).rstrip(b",") + end)
     tracemalloc.start()
     try:
         read(file, packing=True, sequence_length=20_000)

@@ -13,9 +13,8 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.modality import find_modality
 from loaderbench.datasets.video import decoders
-from loaderbench.datasets.video.audit import VideoAudit
 from loaderbench.datasets.video.sources import drifting, encode
-from loaderbench.datasets.video.work import VideoWork
+from loaderbench.datasets.video.work import VideoAudit, VideoWork
 from loaderbench.errors import Unsupported, UsageError
 from sources import write
 
@@ -121,11 +120,22 @@ def test_a_phones_video_is_turned_upright_by_both_decoders(tmp_path):
         assert (frame.shape, frame[:, :6].min() > 200, frame[:, 10:].max() < 50) == ((48, 32, 3), True, True)
 
 
-def test_odd_files_are_counted(read, tmp_path):
+@pytest.mark.parametrize("name", ["plain.MP4", "no count.mkv", "vp9.webm", "h264.avi"])
+def test_each_row_of_a_table_of_segments_has_the_frames_of_that_time(read, tmp_path, name):
+    write(tmp_path / "set" / name, FILES[name]())
+    write(tmp_path / "set" / "a.csv", f"path,label,time_start,time_end\n{name},a,0,0.1\n{name},b,0.5,0.7\n".encode())
+    found = {
+        row["label"]: [round(frame.mean() / 10) for frame in decoders.in_sequence(row["video"], range(row["frames"]))]
+        for row in read().rows()
+    }
+    assert found == {0: [0, 1, 2], 1: [15, 16, 17, 18, 19, 20]}
+
+
+def test_anomalies_are_counted(read, tmp_path):
     for name in ("plain.MP4", "no count.mkv", "variable.mkv"):
         write(tmp_path / "set" / name, FILES[name]())
-    odd = "2 without a frame count in the header; 1 with a variable frame rate"
-    assert find_modality("video").summary(read().manifest) == f"3 clips of 72 frames in all (classes: 1; {odd})"
+    anomalies = "2 without a frame count in the header; 1 with a variable frame rate"
+    assert find_modality("video").summary(read().manifest) == f"3 clips of 72 frames in all (classes: 1; {anomalies})"
 
 
 def cut(format, codec="libx264"):
@@ -206,6 +216,6 @@ def test_torchcodec_passes_the_audit_in_validation(trials):
 def test_open_loader_gives_the_middle_clip_in_validation(tmp_path):
     write(tmp_path / "set" / "a.mp4", encode(numbered()))
     keys = {"dataset": "video", "dataset.path": tmp_path / "set", "dataset.frames": 4, "phase": "eval", "workers": 1}
-    with open_loader(keys, tmp_path / "data") as loader:
+    with open_loader(keys, tmp_path / "data", overrides={"dataset.split": "train"}) as loader:
         (batch,) = loader
     assert (batch["video"][0].mean((1, 2, 3)) * 25.5).round().tolist() == [8, 10, 12, 14]

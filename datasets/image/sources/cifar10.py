@@ -12,10 +12,10 @@ from loaderbench.datasets.image.record import Record
 from loaderbench.datasets.image.sources import images
 from loaderbench.datasets.image.sources.source import ImageSource
 from loaderbench.datasets.parallel import parallel_map
-from loaderbench.datasets.sources import files, tars
+from loaderbench.datasets.sources import tars
 from loaderbench.datasets.sources.download import Download, fetch
-from loaderbench.datasets.sources.sampling import fair_order, shuffled
-from loaderbench.datasets.sources.source import Contents, Forecast, Recipe
+from loaderbench.datasets.sources.source import Contents, Forecast, Recipe, fair_order, require_path, shuffled
+from loaderbench.datasets.sources.tree import stamp
 from loaderbench.errors import UsageError, unknown
 
 ARCHIVE = Download(
@@ -42,11 +42,11 @@ class Cifar10(ImageSource):
 
     def __post_init__(self) -> None:
         if self.path:
-            files.require(self.path, EXPECTED)
+            require_path("cifar10", self.path, EXPECTED)
 
     def forecast(self, split: str) -> Forecast:
         count = self.samples or (45_000 if split == "train" else 5_000)
-        return Forecast(count, count * JPEG_BYTES, self.image_size or SIDE, 0 if self.path else ARCHIVE.nbytes)
+        return Forecast(count, count * JPEG_BYTES, self.side, 0 if self.path else ARCHIVE.nbytes)
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
         if split not in SPLITS:
@@ -54,7 +54,7 @@ class Cifar10(ImageSource):
         if not self.path:
             return Recipe((ARCHIVE.sha256, split, self.samples), lambda: self._read([fetch(ARCHIVE, data_dir)], split))
         found = _find(Path(self.path))
-        return Recipe(([files.stamp(file) for file in found], split, self.samples), lambda: self._read(found, split))
+        return Recipe(([stamp(file) for file in found], split, self.samples), lambda: self._read(found, split))
 
     def _read(self, found: Sequence[Path], split: str) -> Contents:
         rows = np.concatenate(_unpack(found[0]) if len(found) == 1 else [_load(file) for file in found])

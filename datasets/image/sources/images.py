@@ -1,4 +1,4 @@
-"""Settle an image's oddities once, so that every library and decoder gets the same pixels from it."""
+"""Check and convert an image once, so that every library and decoder gets the same pixels from it."""
 
 import io
 import re
@@ -21,7 +21,7 @@ READERS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF
 QUALITY = 95
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_BIT_DEPTH = 24  # its offset in the file
-# By EXIF orientation. Pillow's `exif_transpose` also rewrites the metadata, and can fail on a camera's odd entries.
+# By EXIF orientation. Pillow's `exif_transpose` also rewrites the metadata, and can fail on malformed entries.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -48,6 +48,7 @@ class Settled(NamedTuple):
     height: int
     converted: bool
     orientation: int  # the EXIF orientation that was applied; 1 is none
+    has_spare_bits: bool = False  # its values need fewer bits than the 16 in which they are stored
 
 
 def encode(image: Image.Image, format: ImageFormat, **options: Any) -> bytes:
@@ -114,14 +115,14 @@ def _settle(encoded: bytes, max_pixels: int, convert: bool) -> Settled:
     image.load()
     if not convert:
         return Settled(b"", "jpeg" if is_jpeg else "png", *image.size, True, 1)
-    upright = _eight_bits(image if orientation == 1 else image.transpose(TURNS[orientation]))
+    upright, has_spare_bits = _eight_bits(image if orientation == 1 else image.transpose(TURNS[orientation]))
     upright.info = {}
     if is_jpeg:  # as a PNG, a photograph would be several times larger and slower to decode than the user's own
         subsampling = max(0, JpegImagePlugin.get_sampling(image))
         encoded = encode(upright, "jpeg", quality=QUALITY, subsampling=subsampling)
     else:
         encoded = encode(upright, "png")
-    return Settled(encoded, "jpeg" if is_jpeg else "png", *upright.size, True, orientation)
+    return Settled(encoded, "jpeg" if is_jpeg else "png", *upright.size, True, orientation, has_spare_bits)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -143,9 +144,12 @@ def _is_plain_png(image: Image.Image, encoded: bytes) -> bool:
     return True
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
-        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)
-        white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
-        return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+def _eight_bits(image: Image.Image) -> tuple[Image.Image, bool]:
+    """Also whether it had spare bits. Sensors store 10, 12 or 14 bits in 16, which would come out almost black."""
+    if not image.mode.startswith(("I", "F")):
+        return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"), False
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0).clip(0)  # `convert` would clip them at 255
+    brightest = float(values.max())
+    whites = [1] if image.mode == "F" else [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
+    white = next((white for white in whites if brightest <= white), brightest)
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8)), white in whites[:-1]

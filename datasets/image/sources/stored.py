@@ -13,21 +13,19 @@ from numpy.typing import NDArray
 
 from loaderbench.console import progress
 from loaderbench.datasets.image.sources.images import Settled
-from loaderbench.datasets.image.sources.originals import Original, Originals
+from loaderbench.datasets.image.sources.source import Original, Originals
 from loaderbench.datasets.in_place import read_shards, seeded_sample
 from loaderbench.datasets.location import Origin
-from loaderbench.datasets.sources import files, patterns
+from loaderbench.datasets.sources import patterns
 from loaderbench.datasets.sources.bucket import bucket_and_key
-from loaderbench.datasets.sources.sampling import fair_order
-from loaderbench.datasets.sources.source import Contents, Recipe
+from loaderbench.datasets.sources.source import Contents, Recipe, fair_order, require_path
 from loaderbench.datasets.sources.tree import Disk, Tree, is_url
-from loaderbench.errors import UsageError
 
 BYTES_PER_PIXEL = 16  # no format takes more
 METADATA_BYTES = 1 << 24
 
 
-class Found(NamedTuple):
+class FoundImages(NamedTuple):
     origin: Origin
     classes: list[str]
     originals: list[Original]
@@ -42,12 +40,10 @@ class Stored(Originals):
     in_place: bool = False
 
     def __post_init__(self) -> None:
-        if not self.path:
-            raise UsageError(f"dataset={self.name} needs dataset.path: {self.expected}.")
         if is_url(self.path):
             bucket_and_key(self.path)
         elif not patterns.is_pattern(self.path):
-            files.require(self.path, self.expected)
+            require_path(self.name, self.path, self.expected)
 
     @property
     def settings(self) -> object:
@@ -65,19 +61,20 @@ class Stored(Originals):
             return None
         return 2 * self.samples + 10 if self.skip_bad else self.samples
 
-    def contents(self, tree: Tree, found: Found) -> Contents:
+    def contents(self, tree: Tree, found: FoundImages) -> Contents:
         count = self.count_from(len(found.originals), self.path)
         order = fair_order([original.label for original in found.originals])
-        if found.origin.layout != "files":  # which keep their order
+        if found.origin.layout != "files":  # shards keep their order
             order = np.concatenate([np.sort(order[:count]), np.sort(order[count:]) if self.skip_bad else order[:0]])
         originals = [found.originals[index] for index in order.tolist()]
+        tree.require_readable(one.name for one in originals[:count])
         if self.in_place:
             return self._index(tree, found, originals, count)
         records = self.records(originals, found.notes, partial(self._fetch, tree, found.origin))
         return Contents(found.classes, count, sum(one.nbytes for one in originals[:count]), records, found.notes)
 
     def _fetch(self, tree: Tree, origin: Origin, originals: Iterable[Original]) -> Iterator[Original]:
-        """With their content, unless the process that decodes one can as well read it."""
+        """Add their content, except for files on a disk, which the decoding processes read themselves."""
         if origin.layout == "files":
             yield from tree.map(partial(_downloaded, tree), originals) if tree.is_remote else originals
             return
@@ -89,8 +86,8 @@ class Stored(Originals):
             problem = one.problem or ("it holds no image's bytes" if content is None else "")
             yield one._replace(content=content, problem=problem, within=f"{origin.root}/{origin.shards[one.shard]}")
 
-    def _index(self, tree: Tree, found: Found, originals: list[Original], count: int) -> Contents:
-        """Bad images can be left out only if all are checked. Otherwise a sample is, and those that look bad."""
+    def _index(self, tree: Tree, found: FoundImages, originals: list[Original], count: int) -> Contents:
+        """Bad images can be left out only if all are checked. Otherwise a seeded sample and suspects are."""
         origin, notes, has_shards = found.origin, found.notes, found.origin.layout != "files"
         if self.skip_bad:
             to_check = originals
@@ -108,15 +105,17 @@ class Stored(Originals):
             originals = [one for one in originals if one.identity in checked]
         if has_shards:
             originals.sort(key=lambda one: one.identity[1:])
-        if odd := sum(image.converted for image in checked.values()):
+        if unconverted := sum(image.converted for image in checked.values()):
             notes.append(
-                f"{odd:,} of the {len(checked):,} images that were checked are not upright 8-bit JPEG or PNG. In place "
-                "they are not converted, so decoders may differ on them, or refuse them."
+                f"{unconverted:,} of the {len(checked):,} images that were checked are not upright 8-bit JPEG or "
+                "PNG. In place they are not converted, so decoders may differ on them, or refuse them."
             )
         columns = _columns(originals, origin, [checked.get(one.identity) for one in originals])
         has_gaps = self.skip_bad and len(originals) < len(found.originals)
         unchecked = len(originals) - len(checked)
-        origin = replace(origin, samples=len(originals), unchecked=unchecked, unconverted=odd, has_gaps=has_gaps)
+        origin = replace(
+            origin, samples=len(originals), unchecked=unchecked, unconverted=unconverted, has_gaps=has_gaps
+        )
         if not has_shards or self.samples:
             origin = replace(origin, nbytes=int(columns["nbytes"].sum()))
         return Contents.in_place(found.classes, columns, notes, {"origin": asdict(origin)})

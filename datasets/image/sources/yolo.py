@@ -11,13 +11,12 @@ import numpy as np
 import yaml
 
 from loaderbench.datasets.image.sources import images
-from loaderbench.datasets.image.sources.boxes import Annotations, rarest_labels
-from loaderbench.datasets.image.sources.originals import Original, Originals
-from loaderbench.datasets.sources import files
-from loaderbench.datasets.sources.class_folders import ClassFolders, other_data
-from loaderbench.datasets.sources.sampling import fair_order
-from loaderbench.datasets.sources.source import Contents, Recipe
-from loaderbench.datasets.sources.tree import Disk
+from loaderbench.datasets.image.sources.source import Annotations, Original, Originals, rarest_labels
+from loaderbench.datasets.sources import splits
+from loaderbench.datasets.sources.class_folders import ClassFolders
+from loaderbench.datasets.sources.source import Contents, Recipe, fair_order, hint_for, require_path
+from loaderbench.datasets.sources.tables import decode
+from loaderbench.datasets.sources.tree import MISSING, Disk, Folder, stamp
 from loaderbench.errors import UsageError
 
 EXPECTED = "expected PATH/data.yaml, or PATH/images/train/a.jpg with PATH/labels/train/a.txt"
@@ -32,33 +31,36 @@ class Yolo(Originals):
     default_side = 640
 
     def __post_init__(self) -> None:
-        files.require_path("yolo", self.path, EXPECTED)
+        require_path("yolo", self.path, EXPECTED)
 
     def recipe(self, split: str, data_dir: Path) -> Recipe:
         path, disk = Path(self.path), Disk(data_dir)
         home, file = (path, _description(path, data_dir)) if path.is_dir() else (path.parent, path)
         described = _load(file) if file else {}
-        if file and (splits := [key for key, value in described.items() if files.is_split(str(key)) and value]):
-            chosen = files.choose_split(split, splits)
-            pictures = list(dict.fromkeys(_listed(file, described, chosen, disk)))
-            others = ", ".join(_counted(file, described, name, disk) for name in splits if name != chosen)
-            found = f"Found the {len(pictures):,} images of the split {chosen} by {file}"
+        if file and (keys := [key for key, value in described.items() if splits.is_split(str(key)) and value]):
+            chosen = splits.choose_split(split, keys)
+            paths = list(dict.fromkeys(_listed(file, described, chosen, disk)))
+            others = ", ".join(_counted(file, described, name, disk) for name in keys if name != chosen)
+            found = f"Found the {len(paths):,} images of the split {chosen} by {file}"
             notes = [f"{found}, and left out {others}." if others else f"{found}."]
         else:
-            layout = ClassFolders.find(home, split, data_dir, images.SUFFIXES)
-            pictures, notes = list(filter(_is_image, layout.root.paths())), layout.found("image")
-        if not pictures:
-            raise UsageError(f"There is no image in {path}: {EXPECTED}.{other_data(map(str, home.iterdir()))}")
-        texts = list(map(_label_file, pictures))
+            layout = ClassFolders.of(
+                disk.folder(str(home)) or Folder(str(home)), split, images.SUFFIXES, as_classes=True
+            )
+            if layout.split is None:
+                splits.require_phase(split, home)
+            paths, notes = list(filter(_is_image, layout.root.paths())), layout.summary("image")
+        if not paths:
+            raise UsageError(f"There is no image in {path}: {EXPECTED}.{hint_for(disk.listing(home)[1])}")
+        texts = list(map(_label_file, paths))
         if not any(texts):
-            raise UsageError(f"No image has a file of boxes, starting with {pictures[0]}: {EXPECTED}.")
+            raise UsageError(f"No image has a file of boxes, starting with {paths[0]}: {EXPECTED}.")
         names, has_keypoints = _names(described, home), "kpt_shape" in described
-        stamps = [files.stamp(each) if each else None for each in (*pictures, *texts)]
-        key = files.checksum((pictures, stamps)).hex(), names, has_keypoints, self.settings
-        return Recipe(key, lambda: self._contents(pictures, texts, names, has_keypoints), notes)
+        key = disk.state_of([*paths, *filter(None, texts)]), names, has_keypoints, self.settings
+        return Recipe(key, lambda: self._contents(paths, texts, names, has_keypoints), notes)
 
-    def _contents(self, pictures: list[str], texts: list[str], names: list[str], has_keypoints: bool) -> Contents:
-        originals = [_original(*pair, len(names), has_keypoints) for pair in zip(pictures, texts, strict=True)]
+    def _contents(self, paths: list[str], texts: list[str], names: list[str], has_keypoints: bool) -> Contents:
+        originals = [_original(*pair, len(names), has_keypoints) for pair in zip(paths, texts, strict=True)]
         labels = [one.annotations.labels if one.annotations else np.zeros(0, np.int64) for one in originals]
         every, notes = np.concatenate(labels), []
         if not names:
@@ -74,7 +76,7 @@ class Yolo(Originals):
 
 
 def _description(folder: Path, data_dir: Path) -> Path | None:
-    names = [name for name in files.listing(folder, data_dir)[1] if name.lower().endswith((".yaml", ".yml"))]
+    names = [name for name in Disk(data_dir).listing(folder)[1] if name.lower().endswith((".yaml", ".yml"))]
     names = [name for name in names if name == "data.yaml"] or [n for n in names if "names" in _load(folder / n)]
     if names[1:]:
         raise UsageError(f"Both {names[0]} and {names[1]} may describe {folder}: set dataset.path to one of them.")
@@ -82,12 +84,12 @@ def _description(folder: Path, data_dir: Path) -> Path | None:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    """All as text, or a class called `no` or `010` would be something else."""
+    """Every value is read as text, or YAML would turn a class called `no` or `010` into a boolean or a number."""
     try:
-        described = yaml.load(file.read_bytes(), yaml.BaseLoader)
+        described = yaml.load(decode(file.read_bytes()), yaml.BaseLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise UsageError(f"Cannot read {file} ({cause}): {EXPECTED}.{other_data([str(file)])}") from None
+        raise UsageError(f"Cannot read {file} ({cause}): {EXPECTED}.{hint_for([str(file)])}") from None
     if not isinstance(described, dict):
         raise UsageError(f"{file} has no keys such as train and names: {EXPECTED}.")
     return {key: value for key, value in described.items() if value not in ("null", "~")}
@@ -127,34 +129,36 @@ def _counted(file: Path, described: dict[str, Any], split: str, disk: Disk) -> s
 
 
 def _located(entry: str, homes: list[Path]) -> Path | None:
-    """Exports keep paths from other machines, and Roboflow's begin with a `../` too many: the longest end counts."""
-    parts = [part for part in entry.replace("\\", "/").split("/") if part not in ("", ".")]
-    ends = ("/".join(parts[start:]) for start in range(len(parts)) if ".." not in parts[start:])
+    """The path as it is written, if that exists. Otherwise its longest tail that does.
+
+    Exports keep paths from other machines, and Roboflow's begin with a `../` too many.
+    """
     whole = entry.replace("\\", "/")
-    places = [*(home / end for end in ends for home in homes if end.count("/") or len(parts) < 3), homes[0] / whole]
-    places = [Path(whole), *places] if whole.startswith("/") else places
-    return next((Path(os.path.normpath(place)) for place in places if files.stamp(place) != files.MISSING), None)
+    parts = [part for part in whole.split("/") if part not in ("", ".")]
+    ends = ("/".join(parts[start:]) for start in range(len(parts)) if ".." not in parts[start:])
+    places = [homes[0] / whole, *(home / end for end in ends for home in homes if end.count("/") or len(parts) < 3)]
+    return next((Path(os.path.normpath(place)) for place in places if stamp(place) != MISSING), None)
 
 
 def _is_image(path: str) -> bool:
     return path.lower().endswith(images.SUFFIXES)
 
 
-def _label_file(picture: str) -> str:
+def _label_file(path: str) -> str:
     """Under `labels` in place of the last `images`, or else beside the image. Empty if there is none."""
-    beside = f"{picture.rpartition('.')[0]}.txt"
-    return next(filter(files.is_file, ("/labels/".join(beside.rsplit("/images/", 1)), beside)), "")
+    beside = f"{path.rpartition('.')[0]}.txt"
+    return next(filter(Disk().is_file, ("/labels/".join(beside.rsplit("/images/", 1)), beside)), "")
 
 
 def _lines(file: Path) -> list[str]:
     try:
-        return file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return decode(file.read_bytes()).splitlines()
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
 
 
-def _original(picture: str, text: str, classes: int, has_keypoints: bool) -> Original:
-    original, rows = Original(picture, files.stamp(picture)[0]), []
+def _original(path: str, text: str, classes: int, has_keypoints: bool) -> Original:
+    original, rows = Original(path, stamp(path)[0]), []
     for number, line in enumerate(_lines(Path(text)) if text else [], start=1):
         try:
             rows += [_box(line, classes, has_keypoints)] if line.strip() else []
