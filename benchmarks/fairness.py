@@ -13,7 +13,8 @@ from pathlib import Path
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.loaders.registry import adapter_names, find_adapter
-from loaderbench.results.statistics import MOST_ROUNDS, Interval, Sample
+from loaderbench.results.rounds import MOST_ROUNDS
+from loaderbench.results.statistics import Interval, LogStats
 from loaderbench.sweep.plan import Plan, Trial, in_rounds
 from loaderbench.sweep.sweep import Sweep
 
@@ -40,7 +41,7 @@ def race(sweep: Sweep, plan: Plan, seconds: float) -> tuple[Interval, int]:
     method = replace(plan.method, whole=True, once=False)  # or on S3 the adapter alone would be timed with its start-up
     for trial in in_rounds("run", [replace(plan, method=method)], MOST_ROUNDS):
         ratios.append(one_round(sweep, trial))
-        ratio = Sample.of(ratios).interval
+        ratio = LogStats.of(ratios).interval
         if len(ratios) >= FEWEST_ROUNDS and (ratio.high <= PRECISION * ratio.value or time.monotonic() > deadline):
             break
     return ratio, len(ratios)

@@ -13,7 +13,7 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.console import console
 from loaderbench.loaders.registry import adapter_names, find_adapter
-from loaderbench.results.statistics import MARGIN, Sample
+from loaderbench.results.statistics import MARGIN, LogStats
 from loaderbench.sweep.plan import in_one_heat, trial_of
 from loaderbench.sweep.sweep import Sweep
 
@@ -40,7 +40,7 @@ def main() -> int:
                     ratios[name].append(
                         fmean(math.log(own[name] / metrics["alone"][0][name]) for own in metrics["sliced"])
                     )
-            speed, memory = (Sample.of_logs(logs).interval for logs in ratios.values())
+            speed, memory = (LogStats.of_logs(logs).interval for logs in ratios.values())
             is_biased |= speed.low > MARGIN or speed.high < 1 / MARGIN
             print(
                 f"{plan.config.loader.name:12} {fmean(were_sliced):4.0%} took turns, at {speed.value:.2f} "

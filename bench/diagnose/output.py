@@ -75,7 +75,8 @@ def feeding_in_words(feeding: Feeding) -> str:
 
 def _measured(remedies: Sequence[Remedy]) -> str:
     def said(remedy: Remedy) -> str:
-        figure = times(remedy.gain) if remedy.gain else "failed"
+        gain = remedy.gain
+        figure = "failed" if not gain else "(too noisy to tell)" if gain.is_vague else times(gain)
         return f"{remedy.change} {figure}" + ", which changes pixels" * (remedy.changes_pixels and remedy.helps)
 
     helping, others = ("; ".join(said(each) for each in remedies if each.helps is which) for which in (True, False))

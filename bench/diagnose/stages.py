@@ -22,9 +22,9 @@ from loaderbench.timing.protocols import Method
 from loaderbench.timing.window import Queue
 from loaderbench.trial import opening
 from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.opening import LibraryUnderTest, LoaderUnderTest, loader_under_test
 from loaderbench.trial.rank import RankContext
 from loaderbench.trial.run import measure_loader
-from loaderbench.trial.under_test import Library, LoaderUnderTest, loader_under_test
 
 _HELD_SAMPLES = 128
 _REPLAYED_BATCHES = 40
@@ -78,7 +78,7 @@ class _Part(LoaderUnderTest):
     def __init__(self, job: TrialJob, context: RankContext, last: str) -> None:
         super().__init__(job, context)
         assert job.data is not None
-        library = Library(job, job.data, context)
+        library = LibraryUnderTest(job, job.data, context)
         self.spec = opening.sharded(library.spec, job.config)
         # A filter by scan reads the whole of the data for the samples that it keeps.
         per_epoch = len(library.spec.ids() if library.adapter.supports.filter == "scan" else self.spec.manifest)
@@ -102,7 +102,7 @@ class _Replay(LoaderUnderTest):
         self.finish = self.real.finish
 
     def _open(self) -> Iterable[Any]:
-        lengths_differ = self.real.modality.can_bucket if isinstance(self.real, Library) else self.real.units
+        lengths_differ = self.real.modality.can_bucket if isinstance(self.real, LibraryUnderTest) else self.real.units
         count = _VARIED_BATCHES if lengths_differ else 1
         first = list(itertools.islice(itertools.filterfalse(is_empty, self.real.open()), count))
         batches = tree_map_only(torch.Tensor, lambda x: x.clone().pin_memory() if x.is_pinned() else x.clone(), first)

@@ -124,7 +124,7 @@ class Ranking:
             nearness = "it: take any of them" if self.close[1:] else "each other: take either"
             tie = f"{first.label}, at {speed}, ties with {self._listed(self.close)}."
             return f"{tie} They are within {gap(self.close)} of {nearness}.{beats}"
-        lead = "" if _is_vague(rest[0]) else f", {lead}"
+        lead = "" if rest[0].to_fastest.is_vague else f", {lead}"
         return f"{first.label} reads highest at {speed}{lead}.{beats} {self._ambiguity()}"
 
     def _ambiguity(self) -> str:
@@ -134,7 +134,7 @@ class Ranking:
             return ""
         if any(entry.to_fastest.low is None for entry in open_):
             return "One repeat has no interval, so it decides nothing: run with repeats=auto."
-        if any(map(_is_vague, open_)):
+        if any(entry.to_fastest.is_vague for entry in open_):
             return f"The repeats differ too much to tell it from {self._listed(open_)}; {self._remedy(open_)}."
         return f"It is within {gap(open_)} of {self._listed(open_)}; {self._remedy(open_)}."
 
@@ -192,11 +192,6 @@ def gap(entries: Sequence[RankingEntry]) -> str:
     """The most by which any of these may differ from the first, rounded up."""
     reach = max(entry.to_fastest.reach or 0 for entry in entries)
     return f"{max(1, math.ceil(100 * reach))}%"
-
-
-def _is_vague(entry: RankingEntry) -> bool:
-    """Not even known to a factor of two, so no figure is worth quoting."""
-    return not entry.is_beaten and (entry.to_fastest.reach or 0) >= 1
 
 
 def rankings(found: Sequence[Configuration], names: ConfigNames) -> list[Ranking]:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from loaderbench.formatting import printable as printable
+from loaderbench.formatting import printable
 
 
 def tabulated(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

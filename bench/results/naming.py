@@ -7,8 +7,7 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from loaderbench.formatting import as_typed
-from loaderbench.formatting import counted as counted
+from loaderbench.formatting import as_typed, counted
 from loaderbench.results.grouping import LOADER, ConfigKeys, Configuration, frozen, only, without
 
 _DEFAULTS = {

@@ -1,4 +1,4 @@
-"""Paired rounds: the loop of every race, be it of trials or of `profile`'s turns.
+"""Paired rounds: the loop of every race, be it of trials or of `profile`'s timed runs.
 
 In a round each candidate is measured once, so a ratio within a round is free of the machine's drift.
 `statistics.paired_ratio` gives that ratio, and its `verdict` is the only rule for "faster".

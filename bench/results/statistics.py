@@ -14,8 +14,6 @@ ALPHA = 0.05
 _EACH_LOOK, _LAST_LOOK, _TIE = 0.004, 0.02, 0.04
 _FEWEST_FOR_SPREAD = 5
 
-MOST_ROUNDS = 100
-
 Verdict = Literal["faster", "slower", "tie", "inconclusive"]
 
 
@@ -51,6 +49,11 @@ class Interval:
     def reach(self) -> float | None:
         """For a ratio: the largest difference between its two sides that the interval allows, as a share."""
         return None if self.low is None or self.high is None else max(self.high, 1 / self.low) - 1
+
+    @property
+    def is_vague(self) -> bool:
+        """For a ratio: it is inconclusive and not even known to a factor of two, so no figure is worth quoting."""
+        return self.verdict == "inconclusive" and (self.reach or 0) >= 1
 
     def inverted(self) -> "Interval":
         return Interval(1 / self.value, self.high and 1 / self.high, self.low and 1 / self.low)
@@ -92,9 +95,6 @@ class LogStats:
     def interval(self) -> Interval:
         """The geometric mean, with Student's 95% interval."""
         return mean_interval(self)
-
-
-Sample = LogStats
 
 
 def error_level(choices: int, raced: bool = False, rounds: int = 0) -> float:

@@ -17,6 +17,7 @@ Positions = tuple[int, ...]  # a setting: the index of its value on each axis
 FAILED = -math.inf
 KEPT_SHARE = 0.85  # a loader is dropped when its best speed is below this share of the best of all
 _FEWEST_FURTHER = 2  # trials beyond its defaults, before a loader may be dropped
+_SCREENING_SHARE = 1 / 3  # of the trials are shared equally among the loaders
 _FIRST_SIGMA = 0.25  # as a share of each axis
 _FINAL_SHARE = 1 / 8  # of the trials, at least, go to where the surface is most promising
 _FINALISTS = 3
@@ -150,6 +151,7 @@ class Search:
         self.scores: dict[GridPoint, list[float]] = defaultdict(list)
         self.dropped: dict[str, Dropped] = {}
         self.is_exhaustive = False
+        self._generation: dict[str, list[float]] = defaultdict(list)  # the scores so far of each one under way
 
     @property
     def left(self) -> int:
@@ -182,41 +184,46 @@ class Search:
         return sorted(finalists, key=self._score, reverse=True) + ranked[_FINALISTS:]
 
     def _evolve(self, seed: int, reserve: int) -> None:
-        strategies = {
+        self._strategies = {
             name: Strategy(space.start, np.full(len(space.sizes), _FIRST_SIGMA), seed)
             for name, space in self.spaces.items()
             if space.sizes
         }
-        racing = self._screen(strategies) if len(self.spaces) > 1 else list(strategies)
+        racing = self._screen() if len(self.spaces) > 1 else list(self._strategies)
         while racing:
-            generations = (self.left - reserve) // max(population(len(self.spaces[name].sizes)) for name in racing)
-            racing = racing[: max(0, generations)]
-            self._try_generation({name: self._candidates(name, strategies[name]) for name in racing}, strategies)
+            generations = (self.left - reserve) // max(len(self._candidates(name)) for name in racing)
+            if generations < 1:
+                break
+            racing = racing[: max(1, generations // 2)]  # a strategy needs two generations to get anywhere
+            self._advance(racing)
             racing = self._still_in(racing)
 
-    def _screen(self, strategies: dict[str, Strategy]) -> list[str]:
-        """Gives every loader an equal part of up to half the budget. Returns those to search further, best first."""
-        loaders = len(self.spaces)
-        each = min(max(_FEWEST_FURTHER, self.left // 2 // loaders), self.left // loaders)
-        # A loader with a single setting has that measured again.
-        candidates = {name: [GridPoint(name, ())] * _FEWEST_FURTHER for name in self.spaces}
-        candidates |= {name: self._candidates(name, strategy) for name, strategy in strategies.items()}
-        self._try_generation({name: own[:each] for name, own in candidates.items()}, strategies)
-        kept = self._still_in(list(self.spaces)) if each >= _FEWEST_FURTHER else []
-        return [name for name in kept if name in strategies]
+    def _screen(self) -> list[str]:
+        """Gives every loader an equal part of the budget. Returns those to search further, best first."""
+        loaders = list(self.spaces)
+        fair = int(self.left * _SCREENING_SHARE / len(loaders))
+        each = min(max(_FEWEST_FURTHER, fair), self.left // len(loaders))
+        self._advance(loaders, each)
+        kept = self._still_in(loaders) if each >= _FEWEST_FURTHER else []
+        return [name for name in kept if name in self._strategies]
 
-    def _candidates(self, loader: str, strategy: Strategy) -> list[GridPoint]:
-        return [GridPoint(loader, self.spaces[loader].nearest(point)) for point in strategy.candidates()]
+    def _candidates(self, loader: str) -> list[GridPoint]:
+        """What is left of the loader's generation. A loader with a single setting has that measured again."""
+        if loader not in self._strategies:
+            return [GridPoint(loader, ())] * _FEWEST_FURTHER
+        points = self._strategies[loader].candidates()[len(self._generation[loader]) :]
+        return [GridPoint(loader, self.spaces[loader].nearest(point)) for point in points]
 
-    def _try_generation(self, candidates: Mapping[str, Sequence[GridPoint]], strategies: dict[str, Strategy]) -> None:
-        """The loaders take turns, so that they meet the same noise. Only a whole generation advances a strategy."""
-        settings = [setting for turn in zip_longest(*candidates.values()) for setting in turn if setting]
-        found = list(zip(settings, self._try(settings), strict=True))
-        for name, strategy in strategies.items():
-            scores = [score for setting, score in found if setting.loader == name]
-            if len(scores) == population(len(strategy.mean)):
-                moved = strategy.after(scores)
-                strategies[name] = replace(moved, mean=moved.mean.clip(0, 1))
+    def _advance(self, loaders: Sequence[str], most: int | None = None) -> None:
+        """Tries up to `most` candidates of each loader. The loaders take turns, so that they meet the same noise."""
+        turns = zip_longest(*(self._candidates(name)[:most] for name in loaders))
+        settings = [setting for turn in turns for setting in turn if setting]
+        for setting, score in zip(settings, self._try(settings), strict=True):
+            self._generation[setting.loader].append(score)
+        for name, strategy in self._strategies.items():
+            if not self._candidates(name):
+                moved = strategy.after(self._generation.pop(name))
+                self._strategies[name] = replace(moved, mean=moved.mean.clip(0, 1))
 
     def _still_in(self, loaders: Sequence[str]) -> list[str]:
         """Drops those that are far behind, and returns the others, best first."""

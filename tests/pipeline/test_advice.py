@@ -9,7 +9,9 @@ from commands import BROKEN, rows_of
 from loaderbench.config.groups import Groups
 from loaderbench.diagnose.ablation import Feeding
 from loaderbench.diagnose.output import feeding_in_words
+from loaderbench.formatting import times
 from loaderbench.results.speeds import Speeds
+from loaderbench.results.statistics import Interval
 from loaderbench.sweep.plan import plan_all
 from loaderbench.tune.space import read_axes
 
@@ -52,7 +54,9 @@ def test_diagnose_measures_its_remedies(command, photos, tmp_path, monkeypatch):
     best, *rest = json.loads((tmp_path / "out" / "diagnosis.json").read_text())["remedies"]
     assert (best["change"], best["changes_pixels"], best["gain"]["value"] > 1) == ("dataset.short_side=27", True, True)
     assert {remedy["change"] for remedy in rest} == {"workers=1", "reduced_decode=true"}
-    assert f"dataset.short_side=27 {best['gain']['value']:.1f}"[:-1] in " ".join(done.stdout.split())
+    gain = Interval(**best["gain"])
+    figure = "(too noisy to tell)" if gain.is_vague else times(gain)
+    assert f"dataset.short_side=27 {figure}" in " ".join(done.stdout.split())
 
 
 def test_accelerators_are_counted_by_the_loaders_speed_and_by_its_cost():

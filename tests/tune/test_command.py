@@ -15,7 +15,7 @@ def test_tune_verifies_its_winner_measures_it_afresh_and_resumes(command, tmp_pa
     rows = rows_of(tmp_path / "out")
     assert done.stdout.startswith("workers=3 "), done.stderr
     assert yaml.safe_load((tmp_path / "out" / "best.yaml").read_text())["workers"] == 3
-    assert loaderbench.open_loader(tmp_path / "out" / "best.yaml")._opened.resumable.loader.loader.spec.workers == 3
+    assert loaderbench.open_loader(tmp_path / "out" / "best.yaml")._pipeline.resumable.loader.loader.spec.workers == 3
     assert [row["workers"] for row in rows if row["status"] == "failed"] == ["1"]
     assert [(row["workers"], row["status"]) for row in rows if row["command"] == "verify"] == [("3", "ok")]
     assert sorted(row["workers"] for row in rows if row["seed"] != "0") == list("22223333")

@@ -5,7 +5,7 @@ import pytest
 
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
-from loaderbench.tune.search import FAILED, GridPoint, Search, Space, population
+from loaderbench.tune.search import FAILED, GridPoint, Search, Space
 from loaderbench.tune.space import read_axes
 
 LARGE = Space((9, 9, 9), (1, 1, 1))
@@ -38,13 +38,13 @@ def test_a_small_space_is_enumerated():
     assert ranked[0] == GridPoint("a", (2, 3))
 
 
-def test_a_clear_loser_is_dropped_after_one_generation():
+def test_a_clear_loser_is_dropped_after_its_share_of_the_trials():
     def score(one):
         return hill(one) - math.log(3) * (one.loader == "slow")
 
     search = Search({"slow": LARGE, "fast": LARGE}, lambda settings: list(map(score, settings)), 48)
     assert search.run(seed=0)[0].loader == "fast"
-    assert sum(len(scores) for one, scores in search.scores.items() if one.loader == "slow") == 1 + population(3)
+    assert sum(len(scores) for one, scores in search.scores.items() if one.loader == "slow") == 8
     assert search.dropped == {"slow": (pytest.approx(1 / 3), "fast")}
     assert search.contenders() == ["fast"]
 
@@ -60,7 +60,7 @@ def test_one_bad_trial_at_its_defaults_does_not_rule_a_loader_out(at_defaults, t
     assert (ranked[0].loader, len(tried)) == ("b", trials)
 
 
-@pytest.mark.parametrize(("loaders", "trials", "least"), [(2, 33, 8), (4, 24, 3), (4, 48, 6), (15, 48, 3)])
+@pytest.mark.parametrize(("loaders", "trials", "least"), [(2, 33, 6), (4, 24, 3), (4, 48, 4), (15, 48, 3)])
 def test_equal_loaders_all_get_their_share_of_the_trials(loaders, trials, least):
     _, tried = searched({str(name): LARGE for name in range(loaders)}, hill, trials)
     assert len(tried) == trials
