@@ -11,7 +11,7 @@ from subprocess import PIPE, Popen
 import psutil
 from harness import profiled
 
-from loaderbench.results.statistics import Sample
+from loaderbench.results.statistics import LogStats
 
 SCRIPTS = Path(__file__).with_name("scripts")
 ROUNDS = 8
@@ -44,7 +44,7 @@ def cost() -> Figures:
                 began, spent = time.monotonic(), sum(psutil.Process(watched.pid).cpu_times()[:2])
                 ratios = [turn_s(watched, workers) / turn_s(alone, workers) for _ in range(ROUNDS)]
                 beside = (sum(psutil.Process(watched.pid).cpu_times()[:2]) - spent) / (time.monotonic() - began)
-                interval = Sample.of(ratios).interval
+                interval = LogStats.of(ratios).interval
                 span = f"{interval.low - 1:.2%} to {interval.high - 1:.2%}"
                 name = f"Cost with {workers} workers ({span}; the command itself uses {beside:.1%} of a core)"
                 yield name, 100 * (interval.value - 1), 1

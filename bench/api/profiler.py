@@ -39,7 +39,7 @@ class Profiler:
             thread.start()
             stack.callback(thread.join)
             stack.callback(done.set)
-            recorder = Recorder(session.folder, session.options)
+            recorder = Recorder(session.folder)
             recorder.start()
             stack.callback(recorder.stop)
             self._stack = stack.pop_all()

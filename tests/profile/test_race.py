@@ -11,8 +11,16 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from loaderbench.profile.analysis import answer
 from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.recorder.channel import HostTimes, StepModel, TimedRun
+from loaderbench.profile.recorder.equivalence import SharedHandles
 from loaderbench.profile.recorder.replay import Replayer
-from loaderbench.profile.session.race import LoaderSettings, MeasuredStep, RaceError, RaceLimits, SettingsRace
+from loaderbench.profile.session.race import (
+    LoaderSettings,
+    MeasuredStep,
+    RaceError,
+    RaceLimits,
+    SettingsRace,
+    check_raceable,
+)
 from profiling import Slow, recording, train
 
 STEP_S = 0.01
@@ -68,6 +76,21 @@ def test_where_no_setting_helps_the_dearest_stage_is_named(clock):
     assert lines[3].endswith("Make read and decode cheaper: a loader that cost nothing would give up to 3.00×.")
 
 
+def test_a_loader_with_its_own_iter_is_not_raced(clock):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    with recording() as session:
+        train(type("Inheriting", (DataLoader,), {})(range(9)))
+        train(Doubling(range(9)))
+        session.read_recordings()
+        facts = {each.facts.kind: each.facts for each in session.recordings.values()}
+    check_raceable([facts["Inheriting"]])
+    with pytest.raises(RaceError, match="Doubling has an `__iter__` of its own"):
+        check_raceable([facts["Inheriting"], facts["Doubling"]])
+
+
 def test_the_step_leaves_out_its_warm_up_and_the_wait_for_other_ranks():
     late = [HostTimes(seconds, 0.002, 0) for seconds in [3, 0.1, *[0.01] * 10]]
     waiting = [step._replace(wall_s=step.wall_s + 0.05) for step in late]
@@ -85,7 +108,7 @@ def test_batches_that_are_fetched_together_share_their_step():
 def test_a_run_stands_for_a_whole_epoch_and_reads_new_samples(clock, kind):
     read = []
     dataset = Slow(2000, lambda index: read.append(index) or 0.01)
-    replayer, step = Replayer(kind(dataset, 2), 1000, None), asdict(StepModel(0.03, 0))
+    replayer, step = Replayer(kind(dataset, 2), 1000, None, SharedHandles()), asdict(StepModel(0.03, 0))
     runs = replayer.run(asdict(NO_WORKERS), 1, step), replayer.run(asdict(NO_WORKERS), 1)
     assert [run.batch_s for run in runs] == approx([0.05, 0.05])
     assert runs[0].step_s == approx(0.03)
@@ -96,7 +119,9 @@ def test_a_run_stands_for_a_whole_epoch_and_reads_new_samples(clock, kind):
 @pytest.mark.parametrize(("load_s", "batch_s"), [(0.015, 0.02), (0.05, 0.052)])
 def test_the_stand_in_for_a_gpu_step_overlaps_the_loading(clock, load_s, batch_s):
     model = MeasuredStep.of([[HostTimes(0.002, 0, 0)] * 30], [[0.02] * 29]).model
-    run = Replayer(DataLoader(Slow(1000, load_s)), 1000, None).run(asdict(NO_WORKERS), 1, asdict(model))
+    run = Replayer(DataLoader(Slow(1000, load_s)), 1000, None, SharedHandles()).run(
+        asdict(NO_WORKERS), 1, asdict(model)
+    )
     assert (run.batch_s, run.step_s) == approx((batch_s, 0.02), rel=0.01)
 
 

@@ -347,6 +347,12 @@ def test_an_iterator_is_watched_in_a_loop_that_calls_next(clock):
     assert not hasattr(watch([]), "__next__")
 
 
+def test_another_librarys_class_that_is_also_called_data_loader_is_timed(clock):
+    theirs = type("DataLoader", (), {"__iter__": lambda _: iter([[1, 2]] * 5)})
+    (loader,) = profile_of(watch(theirs(), count=len), 0.1).loaders
+    assert (loader.samples, loader.settings) == (10, None)
+
+
 def test_watch_changes_nothing_of_a_loader():
     numbers = watch(number for number in range(4))
     assert (next(iter(numbers)), next(numbers), list(numbers)) == (0, 1, [2, 3])
@@ -397,7 +403,7 @@ def test_ranks_that_are_late_in_different_steps_cost_more_than_any_one_waits(clo
         began = clock.now
         for rank in range(4):
             monkeypatch.setenv("RANK", str(rank))
-            clock.now, recorder = began, Recorder(session.folder, session.options)
+            clock.now, recorder = began, Recorder(session.folder)
             recorder.start()
             for _, index in DataLoader(Slow(101, lambda index, rank=rank: 0.012 * (index % 4 == rank))):
                 time.sleep(0.1 - 0.012 * (int(index) % 4 == rank))

@@ -38,7 +38,7 @@ class Slow(torch.utils.data.Dataset):
 def recording(**options):
     """Yields the session, which reads only when it is asked to."""
     with open_session(**options) as session:
-        recorder = Recorder(session.folder, session.options)
+        recorder = Recorder(session.folder)
         recorder.start()
         try:
             yield session

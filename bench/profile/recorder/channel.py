@@ -189,12 +189,19 @@ class Flag(IntEnum):
 
 
 class Control:
-    """Flags in shared memory. It is allocated before the command starts, so it still works once the disk is full."""
+    """What all processes of one profile share: the scratch folder, the options, and flags in shared memory.
+
+    The profiler sets the folder up by giving the options. That allocates the flags, so they work on a full disk too.
+    """
 
     _BLOCKED_STEP, _ERROR, _SIZE = slice(8, 16), 16, 1024  # offsets, after the flags
 
-    def __init__(self, folder: Path, create: bool = False) -> None:
-        self._memory = _mapped(folder / "control", self._SIZE if create else 0)
+    def __init__(self, folder: Path, options: RecorderOptions | None = None) -> None:
+        self._memory = _mapped(folder / "control", self._SIZE if options else 0)
+        if options:
+            (folder / "journal").touch()
+            write(folder / "options.json", options)
+        self.folder, self.options = folder, RecorderOptions(**read(folder / "options.json"))
 
     def set(self, flag: Flag) -> None:
         self._memory[flag] = 1

@@ -20,11 +20,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from loaderbench.profile.recorder import channel, file_ops, guard, inspection
-from loaderbench.profile.recorder.channel import Activity, Control, Flag, RecorderOptions, StopStatus
+from loaderbench.profile.recorder.channel import Activity, Control, Flag, StopStatus
 from loaderbench.profile.recorder.file_ops import DELETE, MOVE, RUN, FileOp
 from loaderbench.profile.recorder.guard import FileGuard
 from loaderbench.profile.recorder.meter import BackwardPasses, LoaderPass, Meter
@@ -39,9 +38,7 @@ class EarlyStop:
     """Stops this process at its last step, or before it harms a pre-existing file.
 
     Args:
-        folder: The scratch folder.
-        options: What the profiler asked for.
-        control: The flags that all processes share.
+        control: What all processes share.
         backward: This process's backward passes.
         epochs: Gives the passes over loaders whose iterators still exist.
         is_made: Tells whether a loader has been made at a FILE:LINE.
@@ -49,17 +46,15 @@ class EarlyStop:
 
     def __init__(
         self,
-        folder: Path,
-        options: RecorderOptions,
         control: Control,
         backward: BackwardPasses,
         epochs: Callable[[], list[LoaderPass]],
         is_made: Callable[[str], bool],
     ) -> None:
-        self._options, self._control, self._backward = options, control, backward
-        self._epochs, self._is_made, self._steps = epochs, is_made, options.steps or 0
-        self._guard = FileGuard(folder)
-        self.stopper = Stopper(folder, options, control, self._guard, self._replayer)
+        self._options, self._control, self._backward = control.options, control, backward
+        self._epochs, self._is_made, self._steps = epochs, is_made, control.options.steps or 0
+        self._guard = FileGuard(control.folder)
+        self.stopper = Stopper(control, self._guard, self._replayer)
         self._loaders: dict[Meter, Any] = {}  # the loaders themselves are kept alive only for a race
         self._lengths: dict[Meter, int | None] = {}  # of their epochs
         self._reached: dict[Meter | None, float] = {}  # when a loader, or (None) the backward passes, had done N steps
@@ -207,30 +202,14 @@ _ORPHANED_S = 60  # the longest wait for a save once the profiler has been kille
 
 
 class Stopper:
-    """Parks threads, lets saves in other threads finish, flushes, and then serves the profiler's requests.
+    """Parks threads, lets saves in other threads finish, flushes, and then serves the profiler's requests."""
 
-    Args:
-        folder: The scratch folder.
-        options: What the profiler asked for.
-        control: The flags that all processes share.
-        guard: Knows which files each thread has changed.
-        find_replayer: Gives the training loader's replayer, once the script has stopped.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        options: RecorderOptions,
-        control: Control,
-        guard: FileGuard,
-        find_replayer: Callable[[], Replayer | None],
-    ) -> None:
+    def __init__(self, control: Control, guard: FileGuard, find_replayer: Callable[[], Replayer | None]) -> None:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()  # the script's that have workers
         self.handed_on: set[str] = set()  # files of earlier steps, which another thread may still be writing
         self.own_threads: set[int] = set()
         self.script_threads: set[int] = set()  # those that existed before the race, and are not in its sandbox
-        self._folder, self._options, self._control = folder, options, control
-        self._guard, self._find_replayer = guard, find_replayer
+        self._folder, self._control, self._guard, self._find_replayer = control.folder, control, guard, find_replayer
         self._parked: set[int] = set()
         self._blocked_op: str | None = None
         self._has_loop = False  # the training loop's thread is parked
@@ -351,7 +330,7 @@ class Stopper:
 
     def _has_profiler(self) -> bool:
         try:
-            os.kill(self._options.profiler_pid, 0)
+            os.kill(self._control.options.profiler_pid, 0)
         except OSError:
             return False
         return self._folder.exists()

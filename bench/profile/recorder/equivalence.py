@@ -96,15 +96,13 @@ class Equivalence:
         handles: The files that were open before the script's loader first ran.
     """
 
-    def __init__(
-        self, loader: Any, clone: Callable[..., Any], fresh: Iterator[Any], handles: SharedHandles | None
-    ) -> None:
+    def __init__(self, loader: Any, clone: Callable[..., Any], fresh: Iterator[Any], handles: SharedHandles) -> None:
         self._loader, self._clone, self._fresh, self._handles = loader, clone, fresh, handles
-        self._checked = {loader.num_workers}
+        self._checked: set[int] = set()
 
     def check(self, workers: int) -> None:
         """Raises `DifferentSamples` unless so many workers give the same samples."""
-        if workers in self._checked:
+        if workers == self._loader.num_workers or workers in self._checked:
             return
         torch = sys.modules["torch"]
         threads = torch.get_num_threads()
@@ -119,17 +117,15 @@ class Equivalence:
         """Batches under fixed seeds. Raises at the end if the workers read through a shared file handle."""
         same = {"collate_fn": collate, "worker_init_fn": _SameSeeds(self._loader.worker_init_fn), "in_order": True}
         plain = {"pin_memory": False, "persistent_workers": False, "prefetch_factor": 2 if workers else None}
-        handles = self._handles if workers else None
-        if handles:
-            handles.mark()
+        self._handles.mark()
         try:
             batches = iter(self._clone(indices, num_workers=workers, drop_last=False, **same, **plain))
             _seed()
             yield from batches
         finally:
             batches = iter(())  # dropping the iterator ends its workers
-            if handles and (file := handles.moved()):
-                handles.restore()
+            if workers and (file := self._handles.moved()):
+                self._handles.restore()
                 raise DifferentSamples(
                     f"workers share a position in {file.path}, and read each other's bytes: open it in each worker"
                 )

@@ -15,11 +15,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder import inspection
-from loaderbench.profile.recorder.channel import Control, Flag, RecorderOptions
+from loaderbench.profile.recorder.channel import Control, Flag
 from loaderbench.profile.recorder.patching import AnyCallable, Patches
 
 # Open files. Only Linux lists them.
@@ -250,28 +249,20 @@ _EVENTS: dict[str, _Parser] = {
 
 
 class FileHooks:
-    """Announces each `FileOp` of this process before it is done.
+    """Announces each `FileOp` outside the scratch folder to `before`, which may raise or never return."""
 
-    Args:
-        folder: The scratch folder. Its files are the recorder's own, and are not announced.
-        control: The flags that all processes share.
-        before: Is called with each operation. It may raise, or never return.
-    """
+    def __init__(self, control: Control, before: Callable[[FileOp], None]) -> None:
+        self._folder, self._control, self._before = str(control.folder), control, before
 
-    def __init__(self, folder: Path, control: Control, before: Callable[[FileOp], None]) -> None:
-        self._folder, self._control, self._before = str(folder), control, before
-
-    def install(
-        self, options: RecorderOptions, patches: Patches, when_there: Callable[[str, Callable[[Any, str], None]], None]
-    ) -> None:
+    def install(self, patches: Patches, when_there: Callable[[str, Callable[[Any, str], None]], None]) -> None:
         """A job that is only watched gets the fewest hooks: enough to tell which of its steps also save."""
         _add_audit_hook()
         _installed.append(self)
         for target, parse in _FUNCTIONS.items():
             when_there(target, partial(patches.wrap, around=partial(self._write, parse)))
-        for target, parse in _CLASSES.items() if options.steps else ():
+        for target, parse in _CLASSES.items() if self._control.options.steps else ():
             when_there(target, partial(patches.wrap_class, before=partial(self.announce, parse)))
-        if options.race:
+        if self._control.options.race:
             when_there("builtins:open", partial(patches.wrap_builtin, around=self._open))
             for alias in ("io:open", "_io:open"):  # pickle looks `open` up under these names
                 when_there(alias, lambda module, name: patches.set(module, name, open))

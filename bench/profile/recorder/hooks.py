@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from loaderbench.profile.recorder import channel, guard, inspection
-from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts, RecorderOptions
+from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts
 from loaderbench.profile.recorder.early_stop import EarlyStop
 from loaderbench.profile.recorder.file_ops import FileHooks, FileOp
 from loaderbench.profile.recorder.inspection import CallSite
@@ -43,8 +43,7 @@ _MOST_PER_LINE = 8  # further loaders of one line share a meter
 
 
 def start_from_environment() -> None:
-    folder = Path(os.environ[FOLDER_VARIABLE])
-    Recorder(folder, RecorderOptions(**channel.read(folder / "options.json"))).start(whole_process=True)
+    Recorder(Path(os.environ[FOLDER_VARIABLE])).start(whole_process=True)
 
 
 class _WeakMap(Generic[T]):
@@ -77,14 +76,13 @@ class _ThreadState(threading.local):
 class Recorder:
     """Records one process's loaders into the scratch folder."""
 
-    def __init__(self, folder: Path, options: RecorderOptions) -> None:
-        self._folder, self._options, self._is_on = folder, options, False
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._is_on, self._whole_process = folder, False, False
         self._control, self._patches, self._inside = Control(folder), Patches(), _ThreadState()
-        self._files = FileHooks(folder, self._control, self._file_op)
+        self._files = FileHooks(self._control, self._file_op)
         self._sites: _WeakMap[CallSite] = _WeakMap()  # by loader
         self._places: set[str] = set()  # at which loaders were made
         self._inherited: list[object] = []
-        self._whole_process = False
         self._reset()
 
     def _reset(self) -> None:
@@ -93,10 +91,8 @@ class Recorder:
         self._epochs: _WeakMap[LoaderPass] = _WeakMap()  # by iterator
         self._samplers: dict[str, StageSampler] = {}
         self._backward_passes, self._early_stop = BackwardPasses(), None
-        if self._options.steps and not self._is_racing():
+        if self._control.options.steps and not self._is_racing():
             self._early_stop = EarlyStop(
-                self._folder,
-                self._options,
                 self._control,
                 self._backward_passes,
                 lambda: [epoch for _, epoch in self._epochs.items()],
@@ -112,7 +108,7 @@ class Recorder:
         wrappers |= dict.fromkeys(_FETCHERS, self._fetch)
         for target, around in wrappers.items():
             self._when_there(target, partial(self._patches.wrap, around=around))
-        self._files.install(self._options, self._patches, self._when_there)
+        self._files.install(self._patches, self._when_there)
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
         os.register_at_fork(after_in_child=self._after_fork)

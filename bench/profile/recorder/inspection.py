@@ -85,7 +85,8 @@ def settings_of(loader: Any) -> DataLoaderArgs | None:
 
 
 def _is_data_loader(value: object) -> bool:
-    return any(cls.__name__ == "DataLoader" for cls in type(value).__mro__)
+    """Whether it is PyTorch's. Grain and others have classes of that name too."""
+    return any(cls.__name__ == "DataLoader" and cls.__module__.startswith("torch.") for cls in type(value).__mro__)
 
 
 def has_iterable_dataset(loader: Any) -> bool:
@@ -134,11 +135,10 @@ def _describe_data_loader(loader: Any, facts: LoaderFacts) -> None:
     defines_iter = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
     facts.has_own_iter = defines_iter.__module__.partition(".")[0] not in ("torch", "torchdata")
     facts.lacks_main_guard = not (loader.num_workers or forks_workers(loader) or _has_main_guard())
-    if torch := sys.modules.get("torch"):
-        facts.is_iterable = has_iterable_dataset(loader)
-        # Only torch's own batch sampler is asked: `len` of a user's may shuffle, or take minutes.
-        if not facts.is_iterable and type(loader.batch_sampler) is torch.utils.data.BatchSampler:
-            facts.epoch_batches = length(loader.batch_sampler)
+    facts.is_iterable = has_iterable_dataset(loader)
+    # Only torch's own batch sampler is asked: `len` of a user's may shuffle, or take minutes.
+    if not facts.is_iterable and type(loader.batch_sampler) is sys.modules["torch"].utils.data.BatchSampler:
+        facts.epoch_batches = length(loader.batch_sampler)
     lists = ((name, len(value)) for name, value in _attributes(dataset) if isinstance(value, list | tuple | dict))
     facts.longest_list = max(lists, key=lambda found: found[1], default=None)
     facts.unsharded = facts.is_iterable and not may_shard(loader)

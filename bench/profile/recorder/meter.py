@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder import channel, inspection
 from loaderbench.profile.recorder.channel import HostTimes, LoaderFacts, StepRing, Totals
@@ -20,17 +20,6 @@ from loaderbench.timing.counting import Batching, counter
 _EACH_AT_FIRST, _THEN_EVERY_S = 32, 0.2
 _HANDLE_BATCHES = 100  # are watched for reads through a shared file handle
 _CACHE_BATCHES = 4  # are watched for a cache of samples that grows
-
-
-class Clock(Protocol):
-    def mark(self) -> Any: ...
-
-    def has_passed(self, mark: Any) -> bool: ...
-
-    def between(self, earlier: Any, later: Any) -> float: ...
-
-
-Span = tuple[Clock, Any, Any]  # two marks of one clock
 
 
 class HostClock:
@@ -64,6 +53,10 @@ class DeviceClock:
 
     def between(self, earlier: Any, later: Any) -> float:
         return max(0.0, float(earlier.elapsed_time(later)) / 1000)
+
+
+Clock = HostClock | DeviceClock
+Span = tuple[Clock, Any, Any]  # two marks of one clock
 
 
 class ThreadClocks(NamedTuple):
@@ -162,12 +155,7 @@ class LoaderPass:
 class Meter:
     """The hooks call `open` for each epoch, `ask` and `arrive` around each batch, and `exhaust` at the end.
 
-    Args:
-        folder: The scratch folder.
-        key: The name of this loader's files there.
-        facts: What is known of the loader so far.
-        backward: This process's backward passes.
-        times_host: Whether to also measure how each step uses the cores, which `--steps` and `--try` need.
+    `key` names its files in the scratch folder. With `times_host`, it also measures how each step uses the cores.
     """
 
     def __init__(self, folder: Path, key: str, facts: LoaderFacts, backward: BackwardPasses, times_host: bool) -> None:

@@ -35,16 +35,11 @@ class Replayer:
     """
 
     def __init__(
-        self,
-        loader: Any,
-        epoch_batches: int | None,
-        gpu: int | None,
-        handles: SharedHandles | None = None,
-        key: str | None = None,
+        self, loader: Any, epoch_batches: int | None, gpu: int | None, handles: SharedHandles, key: str | None = None
     ) -> None:
         self._loader, self._epoch_batches, self._gpu, self._handles, self.key = loader, epoch_batches, gpu, handles, key
         self._fresh = self._endless_indices()
-        self._equivalence: Equivalence | None = None
+        self._equivalence = Equivalence(loader, self._clone, self._fresh, handles)
         self._step: _EmulatedStep | None = None
 
     def run(
@@ -64,9 +59,7 @@ class Replayer:
                 os.register_at_fork(after_in_child=partial(_prepare_worker, self._handles))
             if step:
                 self._step = _EmulatedStep(StepModel(**step), self._gpu)
-                self._equivalence = Equivalence(self._loader, self._clone, self._fresh, self._handles)
             assert self._step
-            assert self._equivalence
             self._equivalence.check(settings["num_workers"])
             batch_s = self._epoch(settings, seconds, self._step)
             if step:
@@ -144,11 +137,11 @@ class _Indices:
             yield next(self._fresh)
 
 
-def _prepare_worker(handles: SharedHandles | None) -> None:
+def _prepare_worker(handles: SharedHandles) -> None:
     """Undoes what a forked worker inherits only because the script's process has already loaded batches itself."""
     gc.freeze()  # collecting a pinned batch of an earlier run would abort the worker
-    for file in file_ops.open_files() if handles else ():
-        if handles and file.access == os.O_RDONLY and file not in handles.files:  # the dataset opened it on first use
+    for file in file_ops.open_files():
+        if file.access == os.O_RDONLY and file not in handles.files:  # the dataset opened it on first use
             with suppress(OSError):
                 file.reopen(file.path, os.O_RDONLY)
 

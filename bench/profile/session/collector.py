@@ -23,16 +23,7 @@ from loaderbench.cores import CoreTimes, usable_cores, usable_memory
 from loaderbench.errors import UsageError
 from loaderbench.profile.fields import JobResources, TimelineSpan
 from loaderbench.profile.recorder import channel
-from loaderbench.profile.recorder.channel import (
-    Control,
-    HostTimes,
-    LoaderFacts,
-    RecorderOptions,
-    StageTimes,
-    StepRecord,
-    StepRing,
-    Totals,
-)
+from loaderbench.profile.recorder.channel import Control, HostTimes, LoaderFacts, RecorderOptions, StepRecord, Totals
 
 if TYPE_CHECKING:  # it needs SciPy
     from loaderbench.profile.session.race import RaceResult
@@ -65,11 +56,9 @@ class Session:
         self.unfinished_files: list[str] = []  # were still being written when it was killed
         self.race: RaceResult | None = None
         self.race_error: str | None = None  # why there was no race
-        self.control = Control(folder, create=True)
+        self.control = Control(folder, options)
         self.reserve = folder / "reserve"
         self.reserve.write_bytes(bytes(_RESERVE_BYTES))
-        (folder / "journal").touch()
-        channel.write(folder / "options.json", options)
 
     @property
     def batches(self) -> int:
@@ -157,7 +146,7 @@ class LoaderRecording:
     """One loader in one process. Its times leave out the warm-up, and keep pauses apart from steps."""
 
     def __init__(self, path: Path, began: float) -> None:
-        self._path, self._began, self._ring = path, began, StepRing(path.with_suffix(".ring"))
+        self._path, self._began, self._ring = path, began, channel.StepRing(path.with_suffix(".ring"))
         self.key, self.totals, self.began_at = path.stem, Totals(), path.stat().st_mtime
         self.pause_s = 0.0  # validation and saving between two batches, which `totals.step_s` leaves out
         self.steps_read = 0
@@ -174,7 +163,7 @@ class LoaderRecording:
     def facts(self) -> LoaderFacts:
         return LoaderFacts(**channel.read(self._path))
 
-    def stages(self) -> dict[str, StageTimes]:
+    def stages(self) -> dict[str, channel.StageTimes]:
         """By the worker's number, or `main`."""
         files = sorted(self._path.parent.glob(f"{self.key}.*.stages"))
         return {file.suffixes[0][1:]: stages for file in files if (stages := channel.get_stages(file))}

@@ -27,22 +27,26 @@ def check_raceable(ranks: Sequence[LoaderFacts]) -> None:
     if not ranks:
         raise RaceError("no loader was seen")
     for facts in ranks:
-        if facts.in_background:
-            raise RaceError("a background thread reads the loader, so the step's time is not known")
-        if facts.repeats:
-            raise RaceError("its workers repeat one another's data, so more of them would only seem faster")
-        if facts.settings is None:
-            raise RaceError(f"{facts.kind} is not a DataLoader")
-        if facts.memory_cache:
-            raise RaceError("the dataset keeps its samples in memory, so its first steps do not stand for later epochs")
-        if facts.lacks_main_guard:
-            raise RaceError('each worker would run the whole script again: put it under `if __name__ == "__main__":`')
-        if facts.shared_file and facts.settings["num_workers"] > 1:
-            raise RaceError("its workers share a position in a file, so its own samples cannot be relied on")
-        if facts.has_own_iter:
-            raise RaceError(f"{facts.kind} has an `__iter__` of its own, which other settings may not reach")
+        _check_loader(facts)
     if len({facts.created_at for facts in ranks}) > 1:
         raise RaceError("the ranks wait most for different loaders: name one with --loader FILE:LINE")
+
+
+def _check_loader(facts: LoaderFacts) -> None:
+    if facts.in_background:
+        raise RaceError("a background thread reads the loader, so the step's time is not known")
+    if facts.repeats:
+        raise RaceError("its workers repeat one another's data, so more of them would only seem faster")
+    if facts.settings is None:
+        raise RaceError(f"{facts.kind} is not a DataLoader")
+    if facts.memory_cache:
+        raise RaceError("the dataset keeps its samples in memory, so its first steps do not stand for later epochs")
+    if facts.lacks_main_guard:
+        raise RaceError('each worker would run the whole script again: put it under `if __name__ == "__main__":`')
+    if facts.shared_file and facts.settings["num_workers"] > 1:
+        raise RaceError("its workers share a position in a file, so its own samples cannot be relied on")
+    if facts.has_own_iter:
+        raise RaceError(f"{facts.kind} has an `__iter__` of its own, which other settings may not reach")
 
 
 @dataclass(frozen=True)
