@@ -3,6 +3,7 @@
 import pytest
 
 from commands import rows_of
+from libraries import require_minio
 from loaderbench.report.overview import Overview
 from loaderbench.report.terminal import ranking_text
 from loaderbench.results.comparison import compare
@@ -66,3 +67,11 @@ def test_speeds_in_tokens_keep_their_proportion(tmp_path, no_gallery):
     (row,) = rows_of(tmp_path, "ranking.csv")
     assert [float(row["samples_per_s"]), float(row["units_per_s"])] == pytest.approx([77, 770])
     assert "litdata 1,750/s" in said(rows)
+
+
+@pytest.mark.parametrize("protocol", ["steady", "epochs"])
+def test_a_remote_trial_records_its_epochs_apart(trials, protocol):
+    require_minio()
+    (row,) = trials(f"storage=minio dataset.samples=16 dataset.image_size=16 workers=0 protocol={protocol}")
+    first, later = row["first_epoch_samples_per_s"], row["later_epochs_samples_per_s"]
+    assert row["samples_per_s"] == pytest.approx(first if protocol == "steady" else 2 / (1 / first + 1 / later))
