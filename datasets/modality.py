@@ -60,7 +60,7 @@ class Case:
 
     keys: Mapping[str, Any]
     command: str = "verify"
-    may_decline: bool = False  # no declaration covers it, so the adapter may raise `Unsupported`
+    may_decline: bool = False  # `Support` cannot express what it needs, so the adapter may raise `Unsupported`
 
 
 class Modality(ABC):
@@ -86,7 +86,7 @@ class Modality(ABC):
 
     @abstractmethod
     def conformance_cases(self, part: str, folder: Path) -> list[Case]:
-        """Those of one of `conformance.PARTS`. Files that they need go in `folder`."""
+        """The cases for one of `conformance.PARTS`. Files that they need go in `folder`."""
 
     def lengths(self, config: "Config", manifest: Manifest) -> Lengths:
         """By default each sample is one unit."""
@@ -110,7 +110,7 @@ class Modality(ABC):
             yield row
 
     def usable_decoders(self) -> list[str]:
-        """Those that are worth trying on this machine."""
+        """The decoders that are installed on this machine."""
         return [name for name in self.decoders if not missing_package(name)]
 
     def summary(self, manifest: Manifest) -> str | None:
@@ -134,7 +134,7 @@ class Modality(ABC):
             )
 
     def check(self, config: "Config", manifest: Manifest) -> None:
-        """The same, and whatever shows only once the data is prepared."""
+        """As `check_choices`, and also for mistakes that show only once the data is prepared."""
         self.check_choices(config)
 
     def require_optimisations(self, config: "Config", manifest: Manifest) -> None:  # noqa: B027

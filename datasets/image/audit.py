@@ -17,7 +17,7 @@ from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Batch, Sample, Work
 
 _BOX_TOLERANCE = 0.05  # pixels
-_SINGLE_IMAGE_SLACK = 2.0  # in 255ths: decoders part most on the few most detailed images
+_SINGLE_IMAGE_SLACK = 2.0  # in 255ths: decoders differ most on the few most detailed images
 _ZERO = 0.02  # a square cut out before normalising is filled with the mean, rounded to 8 bits
 _ENOUGH_IMAGES = 32
 _ENOUGH_BITS = 50
@@ -72,7 +72,7 @@ class ImageAudit(ContentAudit):
     def __init__(self, data: Prepared, work: ImageWork, batch_size: int, tolerance: float) -> None:
         super().__init__(data, work, batch_size, tolerance)
         self.reference = replace(work, augment=False, decoder="pil", record_rng_draw=False, finishes_on_device=False)
-        # An optimisation's own loss is no fault of the library's, so it is measured apart.
+        # The pixels that an optimisation changes are not the library's fault, so they are measured apart.
         self.stock, self.original = replace(self.reference, reduced_decode=False), original_of(data)
         self._from_stock: list[float] = []
         self.std = torch.from_numpy(work.mean_and_std[1])[:, None, None]
@@ -116,7 +116,7 @@ class ImageAudit(ContentAudit):
         return fmean(self._from_stock) if self._from_stock else None
 
     def augmentation_problem(self, batches: Sequence[Augmentation]) -> str | None:
-        """Each check is silent when chance could explain it."""
+        """A repeat is reported only when there are enough samples to rule out chance."""
         if not self.work.is_random:
             return None
         draws = [draw for batch in batches for draw in batch.draws]
@@ -132,10 +132,10 @@ class ImageAudit(ContentAudit):
             return "No image was flipped."
         if draws:
             return None
-        # A library's own operators leave no draws, but two batches with the same flips and cutouts tell as much.
+        # A library's own operators record no draws. Two batches with the same flips and cutouts show a shared seed.
         bits = math.log2(2 * math.prod(max(1, side - CUTOUT) for side in self.work.size))
-        telling = [tuple(batch.choices) for batch in batches if len(set(batch.choices)) * bits >= _ENOUGH_BITS]
-        return _SHARED_SEED if len(set(telling)) < len(telling) else None
+        choices = [tuple(batch.choices) for batch in batches if len(set(batch.choices)) * bits >= _ENOUGH_BITS]
+        return _SHARED_SEED if len(set(choices)) < len(choices) else None
 
     def _against_stock(self, id: int, image: torch.Tensor, expected: torch.Tensor) -> float:
         if self.stock == self.reference and self.original is self.data:

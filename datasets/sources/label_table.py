@@ -30,9 +30,9 @@ _NEVER_LABELS = re.compile(
 )
 _LISTS_OF_LABELS = {"labels", "tags", "classes", "categories", "genres"}
 _BOUNDS = {"start": "start", "begin": "start", "onset": "start", "offset": "offset", "end": "end", "stop": "end"}
-_TIME_WORDS = {"time", "timestamp", "segment", "clip", "audio", "video", "event", "in", "s", "sec", "secs", "seconds"}
+_TIME_WORDS = {"t", "time", "timestamp", "seg", "segment", "clip", "event", "in", "s", "sec", "secs", "seconds"}
 _MILLISECONDS = {"ms", "msec", "milliseconds"}
-_COUNTED_UNITS = {"frame", "frames", "sample", "samples", "index", "idx", "pts"}
+_DATE_WORDS = {"date", "day", "month", "year"}
 
 _LONGEST_ROW = 1_000_000
 _PROBES = 2000  # rows that are tried in each column, to find the one that names the files
@@ -109,7 +109,7 @@ class LabelTable:
     def read(cls, tree: Tree, path: str, index: FileIndex, encoding: str | None) -> "LabelTable | None":
         """None if it names none of the files in `index`."""
         columns, places, broken = _read_columns(tree, path, encoding)
-        has_header = not all(map(str.isdigit, columns))
+        has_header = not all(map(str.isdecimal, columns))
         if (file_column := _file_column(path, columns, index)) is None:
             return None
         if not has_header and (at := _header_in_other_words(columns, file_column, index)) is not None:
@@ -148,6 +148,10 @@ class LabelTable:
             for name, cells in self.columns.items()
             if any(cells) and name not in (self.file_column, self._split_column)
         ]
+
+    @property
+    def repeats_files(self) -> bool:
+        return len(self.matched_names) < sum(map(bool, self.matches))
 
     @property
     def is_manifest(self) -> bool:
@@ -263,11 +267,15 @@ class LabelTable:
     def bounds(self) -> dict[str, str]:
         """The columns that give a segment's `start`, `end` and `duration`. A duration alone describes a whole file."""
         found: dict[str, str] = {}
+        unclear = []  # such as `start_frame` or `speech_end`
         for name in self.other_columns:
-            if bound := _bound_of(name):
-                if bound != "duration" and (bound in found or _COUNTED_UNITS.intersection(splits.words_in(name))):
-                    raise self._not_understood(f"the column {name} marks a part of each file, but is not understood")
-                found.setdefault(bound, name)
+            words = set(splits.words_in(name))
+            if (bound := _bound_of(name)) and bound not in found:
+                found[bound] = name
+            elif words & _BOUNDS.keys() and not words & _DATE_WORDS and self._is_numeric(name):
+                unclear.append(name)
+        if unclear and not found.keys() >= {"start", "end"}:
+            raise self._not_understood(f"the column {unclear[0]} may mark a part of each file, but is not understood")
         if "offset" in found:  # after an onset, it is the end
             found.setdefault("end" if "start" in found else "start", found.pop("offset"))
         return found if found.keys() - {"duration"} else {}
@@ -410,9 +418,7 @@ def _with_several_labels(column: str, cells: set[str]) -> str | None:
 
 def _bound_of(column: str) -> str | None:
     """`start` for a header such as `time_start` or `begin (ms)`, and likewise `end`, `offset` and `duration`."""
-    words = (
-        set(splits.words_in(re.sub("time(?!stamp)", " time ", column))) - _TIME_WORDS - _MILLISECONDS - _COUNTED_UNITS
-    )
+    words = set(splits.words_in(re.sub("time(?!stamp)", " time ", column))) - _TIME_WORDS - _MILLISECONDS
     return (_BOUNDS | {"duration": "duration"}).get(words.pop()) if len(words) == 1 else None
 
 

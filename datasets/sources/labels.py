@@ -154,7 +154,7 @@ class LabelledSource(Source):
         paths = [found for folder in self._root_folder(tree, root).walk() for found in samples_in(folder)]
         if table := LabelTable.read(tree, path, FileIndex(paths), self.encoding):
             return table
-        raise UsageError(f"{path} names no {self.noun} in {root}: set dataset.root to the folder that has them.")
+        raise UsageError(f"{path} names no {self.noun} in {root}: check its rows, or set dataset.root to their folder.")
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ class _TablesBeside:
         except UsageError as error:
             # Class folders can do without a table's labels, but not without its splits or segments.
             gives_splits = layout.split is None and any(one.splits or splits.split_in(one.name) for one in candidates)
-            if is_chosen or gives_splits or any(_has_segments(source, one) for one in candidates):
+            if is_chosen or gives_splits or any(_may_cut(source, one) for one in candidates):
                 raise
             if layout.split is None:
                 splits.require_phase(split, layout.top.path)
@@ -240,7 +240,7 @@ class _TablesBeside:
     def _selects(self, table: LabelTable) -> bool:
         """Whether a table says what the samples are, even if it gives no labels."""
         is_partial = table.is_manifest and len(table.matched_names) < len(table.index.paths)
-        return is_partial or _has_segments(self.source, table)
+        return is_partial or _may_cut(self.source, table)
 
     def _compared(self, found: _Selection, folders: dict[str, str]) -> str:
         """A note on a table beside class folders, or the refusal if they disagree."""
@@ -389,8 +389,9 @@ def _beneath(folder: str, path: str) -> str:
     return path if path.startswith("/") or is_url(path) else f"{folder}/{path.rstrip('/')}"
 
 
-def _has_segments(source: LabelledSource, table: LabelTable) -> bool:
-    return source.modality != "image" and not source.whole_files and bool(table.bounds)
+def _may_cut(source: LabelledSource, table: LabelTable) -> bool:
+    """Whether the table may name segments: by columns that are understood, or by several rows for a file."""
+    return source.modality != "image" and not source.whole_files and bool(table.bounds or table.repeats_files)
 
 
 def _split_values(table: LabelTable, own: str | None, split: str) -> set[str] | None:
@@ -413,7 +414,7 @@ def _select(
         [UNLABELLED] * len(table.places),
     )
     samples = [_Listed(table.path + place, "", None, problem) for place, problem in table.broken]
-    rows_of, unmatched, has_segments = defaultdict(list), 0, _has_segments(source, table)
+    rows_of, unmatched, has_segments = defaultdict(list), 0, _may_cut(source, table)
     for row, (name, paths, label) in enumerate(zip(table.file_names, table.matches, labels, strict=True)):
         own = table.splits[row] if values and table.splits else None
         if own and values and own not in values:

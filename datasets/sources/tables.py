@@ -144,7 +144,7 @@ def read_delimited(
     while size < _HEAD and (line := next(lines, "")):
         head.append(line)
         size += len(line)
-    at, delimiter = _find_header(head, set(map(column_name, columns)), usual_delimiter)
+    at, delimiter = _find_header(head, set(map(column_name, columns)), usual_delimiter, lists_files)
     above = at if at is not None else int(bool(head and re.fullmatch(r"sep=.\s*", head[0])))
     head = head[above:]
     delimiter = delimiter or _find_delimiter(head) or (" " if lists_files else usual_delimiter)
@@ -184,15 +184,17 @@ def _open_text(tree: Tree, path: str, encoding: str | None, format: str, head_by
         if encoding in _WESTERN and format.startswith("json"):  # JSON is Unicode, so such bytes are damage
             encoding = "utf_8"
         elif encoding in _WESTERN:
-            _require_western(path, head)
+            _require_western(path, head, is_document=format == "txt")
     # Bytes that do not fit come through as surrogates, so that the caller can name their line.
     with _open(tree, path) as stream, io.TextIOWrapper(stream, _without_mark(encoding), "surrogateescape") as text:
         yield text
 
 
-def _require_western(path: str, head: bytes) -> None:
+def _require_western(path: str, head: bytes, is_document: bool) -> None:
     """Any bytes pass for Windows-1252, so refuse what would be garbled: accents stand alone, unlike other scripts."""
     if 2 * sum(map(len, _NOT_ACCENTS.findall(head))) > len(re.findall(rb"[\x80-\xff]", head)):
+        if is_document:  # one bad sample, and not a whole table
+            raise ValueError(NOT_UTF8)
         raise UsageError(
             f"The encoding of {path} is not UTF-8, and may not be Windows-1252: save it as UTF-8, or set "
             "dataset.encoding, for example to shift_jis, gbk, cp1251 or cp1252."
@@ -208,17 +210,20 @@ def _without_mark(encoding: str) -> str:
     return "utf-8-sig" if column_name(encoding) == "utf8" else encoding
 
 
-def _find_header(head: list[str], wanted: set[str], usual_delimiter: str) -> tuple[int | None, str]:
-    """The line that has the most of the wanted columns, and its delimiter. A title fills fewer cells than a header."""
-    best = False, 0, 0
+def _find_header(head: list[str], wanted: set[str], usual: str, lists_files: bool) -> tuple[int | None, str]:
+    """The first line that has the most of the wanted columns, and its delimiter. Titles may stand above it."""
+    best, widest = (0, False), 0
     found: tuple[int | None, str] = None, ""
     for number, line in enumerate(head[:_TITLE_LINES]):
-        for delimiter in [each for each in _DELIMITERS if each in line] or [usual_delimiter]:
+        widest_above = widest
+        for delimiter in [each for each in _DELIMITERS if each in line] or [usual]:
             cells = [cell for cell in (cell.strip().strip('"') for cell in line.split(delimiter)) if cell]
-            known = sum(column_name(cell) in wanted for cell in cells)
-            is_data = any(_FILE_NAME.fullmatch(cell) and column_name(cell) not in wanted for cell in cells[:2])
-            if known and not (is_data and known == 1) and (fit := (len(cells) > 1, known, -number)) > best:
-                best, found = fit, (number, delimiter)
+            known, widest = len(wanted.intersection(map(column_name, cells))), max(widest, len(cells))
+            # One wanted word may also be a value, such as a class called `image`, or a title.
+            is_data = any(map(_FILE_NAME.fullmatch, cells)) if lists_files else widest_above >= max(2, len(cells))
+            is_title = len(cells) == 1 and (lists_files or delimiter in line)
+            if known > is_data and (known, not is_title) > best:
+                best, found = (known, not is_title), (number, delimiter)
     return found
 
 

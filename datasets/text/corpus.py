@@ -23,17 +23,8 @@ EXPECTED = (
     "folder of them"
 )
 _FORMATS = tables.FORMATS | {".txt": "txt", ".bin": "bin", ".npy": "npy"}
-_PRECEDENCE = (
-    "parquet",
-    "arrow",
-    "jsonl",
-    "json.gz",
-    "csv",
-    "txt",
-    "bin",
-    "npy",
-    "json",
-)  # .json often describes others
+# Of several formats in a folder the first is read. A plain .json comes last, as it often only describes the data.
+_PRECEDENCE = ("parquet", "arrow", "jsonl", "json.gz", "csv", "txt", "bin", "npy", "json")
 _TURN_KEYS = ("content", "value", "text")  # of a chat's turn, in OpenAI's form and ShareGPT's, or of a part of one
 _ABSENT = object()  # the value of a field that a row lacks
 _PROBED_ROWS = 1000  # in which each field must occur
@@ -109,7 +100,8 @@ class Corpus(TextSource):
             if not bad.will_refuse:
                 yield document
         bad.settle(count, notes)
-        if not self.packing:  # `tune` asks for fewer samples than there are blocks, and there may be fewer documents
+        # With packing, `tune` sets dataset.samples from the number of blocks, which may exceed that of documents.
+        if not self.packing:
             self.count_from(count, self.path, "documents")
 
     def _of_rows(self, paths: list[str], by_column: str | None, bad: BadInput, notes: list[str]) -> Iterator[Document]:
@@ -153,7 +145,7 @@ class Corpus(TextSource):
         if first:
             path, (place, values, *_) = first
             is_numbered = all(map(str.isdigit, values))  # no line has the fields, so none was taken for a header
-            names = ", ".join(repr(name[:40]) for name in (values.values() if is_numbered else values))
+            names = ", ".join(repr(str(name)[:40]) for name in (values.values() if is_numbered else values))
             raise UsageError(
                 f"{path}{place}: it has no field {min(missing)!r}, only {names}. Name one or several in dataset.field"
                 f"{', by their numbers from 1 if there is no header' * is_numbered}."

@@ -160,7 +160,7 @@ def _chunks(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
 COUNTS = {"train": 50_000, "val": 5_000}
 MEDIAN_BYTES, SIGMA = 300, 0.9
 _MEAN_BYTES = round(MEDIAN_BYTES * math.exp(SIGMA**2 / 2))
-_SURE = 0.97  # of the expected bytes, since the lengths are random
+_SURE = 0.97  # the share of the expected bytes that a forecast counts on, since the lengths are random
 _WORDS, _POOL_WORDS = 20_000, 200_000
 _SYLLABLES = [first + last for first in "bdfghklmnprstvw" for last in "aeiou"]
 

@@ -40,7 +40,7 @@ class HuggingFaceTokenizer:
         if hasattr(loaded, "compile"):
             loaded.padding = loaded.truncation = None
             loaded = loaded.compile()
-            if os.environ.get("OMP_NUM_THREADS") == "1":  # as in a trial. It would spread a long text over all cores
+            if os.environ.get("OMP_NUM_THREADS") == "1":  # as in a trial, where a long text must not take all cores
                 tokenizers.set_max_threads(1)
         else:  # before 1.0, as in Mosaic's environment
             loaded.no_padding()

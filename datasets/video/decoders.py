@@ -64,7 +64,7 @@ def by_seeking(content: bytes, indices: Sequence[int]) -> Iterator[Pixels]:
 
 
 def shown_at(packets: Sequence[Any]) -> list[int]:
-    """The time of each frame, if the packets tell the truth."""
+    """Each frame's presentation time, according to the packets."""
     return sorted(packet.pts for packet in packets if packet.pts is not None and not packet.is_discard)
 
 

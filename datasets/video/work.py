@@ -77,7 +77,7 @@ class VideoWork(Work):
         return resized
 
 
-_NEIGHBOUR_MARGIN = 0.1  # in 255ths: by so much a neighbouring frame may fit better, as in a still scene
+_NEIGHBOUR_MARGIN = 0.1  # in 255ths: how much better a neighbouring frame may fit, as it can in a still scene
 _ENOUGH_BITS = 50
 
 
@@ -115,7 +115,7 @@ class VideoAudit(ContentAudit):
                 self._check_frames(id, row, indices, clip)
 
     def augmentation_problem(self, batches: Sequence[tuple[int, int, int]]) -> str | None:
-        """Silent when chance could explain it."""
+        """A repeat is reported only when there are enough clips to rule out chance."""
         bits = sum(np.log2(choices) for choices in {id: choices for id, _, choices in batches}.values())
         if self.work.augment and bits >= _ENOUGH_BITS and len(set(batches)) <= len(batches) / 2:
             return "Every clip started at the same frame in both epochs: the start is fixed, or seeded alike."

@@ -3,6 +3,7 @@
 import pytest
 
 from layouts import labelled, put
+from loaderbench.datasets.location import Location
 from loaderbench.errors import UsageError
 from sources import class_names, prepare, write
 
@@ -177,3 +178,12 @@ def test_a_table_that_cannot_be_used_is_named_with_the_cause(root, tmp_path, con
         write(tmp_path / "own.csv", content)
     with pytest.raises(UsageError, match=message):
         read(root, labels=str(tmp_path / "own.csv"))
+
+
+def test_the_images_of_a_manifest_can_be_read_in_place(root):
+    names = put(root, EXPECTED)
+    file = write(root / "lists" / "all.csv", table(row='../images/{n:03}.jpg,"{label}"\n'))
+    manifest = prepare(root.parent, "folder", path=file, in_place=True).manifest
+    location = Location(manifest.origin.root)
+    found = {names[manifest.read(location, id)]: manifest.classes[label] for id, label in enumerate(manifest.labels)}
+    assert found == EXPECTED

@@ -192,6 +192,18 @@ def test_a_segment_is_found_in_any_format(read, tmp_path, format):
     assert pitches(read(table)) == [(200, 1), (1000, 1)]
 
 
+@pytest.mark.parametrize(
+    "table", ["path,from,to\na/0.wav,0,1\na/0.wav,1,2\nb/1.wav,0,1", "path,speech_start\na/0.wav,1\nb/1.wav,2"]
+)
+def test_times_in_other_words_are_not_passed_over_beside_class_folders(read, tmp_path, table):
+    for name in ("a/0.wav", "b/1.wav"):
+        write(tmp_path / "set" / name, staircase())
+    write(tmp_path / "set" / "parts.csv", table.encode())
+    with pytest.raises(UsageError, match=r"(from and to|speech_start).*dataset\.whole_files=true"):
+        read()
+    assert len(read(whole_files=True)) == 2
+
+
 def test_files_that_are_cut_already_keep_their_bytes_and_other_overruns_are_refused(read, tmp_path):
     write(tmp_path / "a.wav", content := staircase())
     assert read(write(tmp_path / "a.csv", b"path,start,end\na.wav,58.5,64.5\n")).payload(0) == content

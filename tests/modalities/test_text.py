@@ -123,6 +123,19 @@ def test_without_a_header_a_field_is_a_number(read, tmp_path):
     assert texts(read(file, field='["2", "3"]')) == ["One\nfirst", "Two\nsecond"]
 
 
+def test_a_value_is_never_taken_for_the_header(read, tmp_path):
+    assert texts(read(write(tmp_path / "a.csv", b'text\none\n"a, text, b"\n'))) == ["one", "a, text, b"]
+    assert texts(read(write(tmp_path / "b.csv", b"doc.id,text\n1,one\n"))) == ["one"]
+    with pytest.raises(UsageError, match="no field 'text', only 'type', 'body'"):
+        read(write(tmp_path / "c.csv", b"type,body\ntext,one\ntext,two\n"))
+
+
+def test_a_txt_file_in_another_script_is_one_bad_document(read, tmp_path):
+    write(tmp_path / "set" / "a.txt", "日本語です".encode("shift_jis"))
+    write(tmp_path / "set" / "b.txt", b"fine")
+    assert texts(read(tmp_path / "set", skip_bad=True)) == ["fine"]
+
+
 def test_an_encoding_is_western_or_named(read, tmp_path):
     assert texts(read(write(tmp_path / "a.csv", "text\nthé — £5".encode("cp1252")))) == ["thé — £5"]
     file = write(tmp_path / "b.csv", "text\nДобрый день".encode("cp1251"))  # noqa: RUF001

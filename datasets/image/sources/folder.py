@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from loaderbench.datasets.image.sources import images
-from loaderbench.datasets.image.sources.source import Original
-from loaderbench.datasets.image.sources.stored import FoundImages, Stored
+from loaderbench.datasets.image.sources.source import FoundImages, Original, Stored
 from loaderbench.datasets.location import Origin, StoreError
 from loaderbench.datasets.sources.labels import LabelledSource, Located
 from loaderbench.datasets.sources.source import Recipe

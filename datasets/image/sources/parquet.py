@@ -7,8 +7,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from loaderbench.console import progress
-from loaderbench.datasets.image.sources.source import Original
-from loaderbench.datasets.image.sources.stored import FoundImages, Stored
+from loaderbench.datasets.image.sources.source import FoundImages, Original, Stored
 from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import parquet
 from loaderbench.datasets.sources.parquet import Footer

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from loaderbench.console import progress
 from loaderbench.datasets.image.sources import images
-from loaderbench.datasets.image.sources.source import Original
-from loaderbench.datasets.image.sources.stored import FoundImages, Stored
+from loaderbench.datasets.image.sources.source import FoundImages, Original, Stored
 from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import splits, tars
 from loaderbench.datasets.sources.shard_files import ShardFiles, find_shards
