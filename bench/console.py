@@ -1,10 +1,14 @@
-"""Progress bars, on standard error. They are drawn only on a terminal."""
+"""The terminal: tables, and progress bars, which are drawn on standard error if that is a terminal."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from loaderbench.formatting import printable
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -17,3 +21,13 @@ def progress(description: str, total: float | None) -> Iterator[Callable[[float]
     with Progress(*columns, console=console, transient=True, disable=hidden, refresh_per_second=2) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def tabulated(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """A line for each row, all equally wide, without the columns that are empty. No cell is read as markup."""
+    filled = [at for at, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    table = Table.grid(*(Column(justify="right" if at in right else "left") for at in filled), padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(row[at]).replace("\n", " ")) for at in filled))
+    lines = Console(width=1_000_000).render_lines(table, pad=False)  # the caller wraps what is too wide
+    return ["".join(segment.text for segment in line) for line in lines]

@@ -7,7 +7,7 @@ from typing import Any
 
 from loaderbench.datasets.cache import digest
 
-FEWEST_RACE_ROUNDS = 3
+FEWEST_ROUNDS = 3  # of a race
 BUCKETED_BATCHES = 16  # whose samples are sorted by length together
 BUDGET_S = 27.0  # of a race and its long runs, for each configuration
 
@@ -117,7 +117,7 @@ class RunOptions:
 
     @property
     def fewest_rounds(self) -> int:
-        return self.repeats or FEWEST_RACE_ROUNDS
+        return self.repeats or FEWEST_ROUNDS
 
 
 RUN_KEYS = {entry.name: entry.name for entry in fields(RunOptions)} | {"confirm_s": "protocol.confirm_s"}

@@ -5,7 +5,7 @@ import random
 import sys
 from pathlib import Path
 
-from loaderbench.results.comparison import compare
+from loaderbench.report.comparison import compare
 from loaderbench.results.grouping import Configuration, configurations
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))

@@ -29,7 +29,7 @@ RACES = {
 
 def one_round(sweep: Sweep, adapter: Trial) -> float:
     speeds, pair = {}, [adapter, replace(adapter, task=PLAIN_LOOP)]
-    for trial, outcome in sweep.runner.run_heat(pair[::-1] if adapter.repeat % 2 else pair):
+    for trial, outcome in sweep.runner.run_side_by_side(pair[::-1] if adapter.repeat % 2 else pair):
         if outcome.status != "ok":
             raise RuntimeError(f"{outcome.message}\n{outcome.log}")
         speeds[trial.task] = outcome.metrics["samples_per_s"]

@@ -19,21 +19,21 @@ from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.fields import Profile
 from loaderbench.profile.run import run_command
 from loaderbench.profile.session.collector import open_session
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
-from loaderbench.sweep.records import Row
 from loaderbench.sweep.sweep import Sweep
 
 
 @contextmanager
-def trials() -> Iterator[Callable[[str], list[Row]]]:
+def trials() -> Iterator[Callable[[str], list[TrialRow]]]:
     """Yields a function that runs the sweep of some overrides, always afresh, and returns its rows."""
     groups = Groups()
     options = RunOptions(repeats=1, timeout_s=120, max_trials=10**4, out=None, data_dir=user_cache_path("loaderbench"))
     with Sweep(options) as sweep:
 
-        def run(overrides: str) -> list[Row]:
+        def run(overrides: str) -> list[TrialRow]:
             configs, asked = expand(["gpus=0", "repeats=1", *overrides.split()], True, groups)
             console.quiet = True
             with tempfile.TemporaryDirectory() as out:

@@ -1,6 +1,6 @@
 """Races and diagnoses of loaders with stalls, slow-downs and slow epoch starts, in periods of up to 10 s.
 
-Each seems faster than an even rival and an 11 ms step, and is slower than both. Targets: the winner and the bottleneck
+Each seems faster than an even loader and an 11 ms step, and is slower than both. Targets: the winner and the bottleneck
 are right every time, and the long run is within 5% of the truth.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import command, sheet
 from uneven import BATCH_SIZE, Pattern
 
-from loaderbench.sweep.host import LOCK_VARIABLE
+from loaderbench.trial.server import LOCK_VARIABLE
 
 LOADERS = Path(__file__).resolve().with_name("uneven.py")
 
@@ -37,7 +37,7 @@ def is_right(case: int) -> bool:
     has_lost = last["config_id"] == long["config_id"] and last["verdict"] == "slower"
     print(
         f"{case:2} {pattern.kind:18} truly {pattern.samples_per_s:.0f}/s, long run {error:+.1%}; "
-        f"winner {'right' if has_lost else 'WRONG'}; bound by the {named[0]}, and its even rival by the {named[1]}",
+        f"winner {'right' if has_lost else 'WRONG'}; bound by the {named[0]}, and the even loader by the {named[1]}",
         flush=True,
     )
     return has_lost and abs(error) <= 0.05 and named == ("loader", "model")

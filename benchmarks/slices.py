@@ -14,7 +14,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.console import console
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.results.statistics import MARGIN, LogStats
-from loaderbench.sweep.plan import in_one_heat, trial_of
+from loaderbench.sweep.plan import paired, trial_of
 from loaderbench.sweep.sweep import Sweep
 
 KEYS = "gpus=0 dataset.samples=16000 dataset.image_size=64 batch_size=32 protocol.seconds=1"
@@ -32,7 +32,7 @@ def main() -> int:
             ratios, were_sliced = defaultdict(list), []
             for repeat in range(arguments.rounds):
                 trial = trial_of("run", plan, repeat)
-                ways = {"alone": [trial], "sliced": in_one_heat([trial, trial])}
+                ways = {"alone": [trial], "sliced": paired([trial, trial])}
                 order = sorted(ways, reverse=bool(repeat % 2))
                 metrics = {way: [outcome.metrics for _, outcome, _ in sweep.measure(ways[way])] for way in order}
                 were_sliced += [own["sliced"] for own in metrics["sliced"]]

@@ -13,9 +13,9 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
-from loaderbench.sweep.host import LOCK_VARIABLE
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep
+from loaderbench.trial.server import LOCK_VARIABLE
 
 # Nothing in a test may reach beyond loopback, whatever it imports.
 os.environ.update(

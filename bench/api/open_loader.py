@@ -24,11 +24,9 @@ from loaderbench.loaders.adapter import LoaderSpec, Package, Spec
 from loaderbench.loaders.registry import Custom
 from loaderbench.loaders.shared.torch_loader import EpochSampler
 from loaderbench.models.transfer import Stage, copier
-from loaderbench.ranks.communicator import Communicator
-from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.ranks.communicator import Communicator, torchrun_size
 from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Sources, Stores
-from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, RefusedPlan, plan_all
 from loaderbench.sweep.runner import Runner
 from loaderbench.sweep.support import adapter_of
@@ -37,6 +35,7 @@ from loaderbench.trial import environment as allocator
 from loaderbench.trial import opening
 from loaderbench.trial.job import Data, Outcome, Samples
 from loaderbench.trial.resumable import Resumable, ResumedByOwnState
+from loaderbench.trial.server import Host
 
 
 def open_loader(

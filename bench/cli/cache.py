@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
 
 
 def _list(found: list["CacheEntry"], data_dir: Path) -> None:
-    from loaderbench.report.table import tabulated
+    from loaderbench.console import tabulated
 
     rows = [("kind", "size", "last use", "state", "source", "folder")]
     for one in sorted(found, key=lambda one: -one.last_use):

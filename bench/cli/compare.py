@@ -27,8 +27,13 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     # Imported late, so that --help answers at once.
-    from loaderbench.report.comparison import nothing_to_compare, print_comparison, print_json
-    from loaderbench.results.comparison import closest_differences, compare
+    from loaderbench.report.comparison import (
+        closest_differences,
+        compare,
+        nothing_to_compare,
+        print_comparison,
+        print_json,
+    )
     from loaderbench.results.grouping import configurations
     from loaderbench.results.load import read_long_runs, read_results
 

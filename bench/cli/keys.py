@@ -85,8 +85,10 @@ def read_arguments(command: str, description: str | None, argv: list[str]) -> Ar
         parser.print_help()
         if not parsed.overrides:
             parser.exit()
-    from loaderbench.config.groups import Groups  # after plain help, which does not wait for Hydra
-    from loaderbench.config.help import knobs_help
+    from loaderbench.config.groups import (
+        Groups,  # after plain help, which does not wait for Hydra
+        knobs_help,
+    )
 
     groups = Groups(parsed.config_dir, parsed.config_name, parsed.config_path)
     if parsed.help:

@@ -5,10 +5,10 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from loaderbench.console import tabulated
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.loaders.setup.environments import locate
-from loaderbench.report.table import tabulated
 
 COLUMNS = ("name", "version", "available", "detection", "filter", "ranks", "local", "remote", "resume")
 

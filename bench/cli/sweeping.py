@@ -14,14 +14,14 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.config.rules import for_verifying
 from loaderbench.errors import UsageError
-from loaderbench.ranks.hosts import torchrun_size
-from loaderbench.results.columns import WENT_WRONG
+from loaderbench.ranks.communicator import torchrun_size
+from loaderbench.results.columns import WENT_WRONG, TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import Config, RunOptions
 from loaderbench.sweep.plan import Plan, in_rounds, require_memory, sized_for_windows
 from loaderbench.sweep.progress import forecast
 from loaderbench.sweep.race import Race
-from loaderbench.sweep.records import Row, open_destination
+from loaderbench.sweep.records import open_destination
 from loaderbench.sweep.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def sweep(command: str, arguments: Arguments) -> int:
             running.warm_up()
         plans = running.plan(configs)
 
-        def measure(folder: ResultFolder) -> list[Row]:
+        def measure(folder: ResultFolder) -> list[TrialRow]:
             if command == "verify":
                 trials = in_rounds(command, plans, options.repeats or 1)
                 return running.run([replace(trial, audits_resume=True) for trial in trials], folder, launcher)
@@ -124,7 +124,7 @@ def finish(folder: ResultFolder, has_section: bool = False) -> None:
     print(f"\nReport: {publish(overview, folder.path)}")
 
 
-def exit_status(rows: Sequence[Row]) -> int:
+def exit_status(rows: Sequence[TrialRow]) -> int:
     statuses = {row["status"] for row in rows}
     return 0 if "ok" in statuses and not statuses & set(WENT_WRONG) else 1
 

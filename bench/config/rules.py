@@ -12,7 +12,7 @@ from loaderbench.datasets.modality import ANY_DATA_MODELS, find_modality
 from loaderbench.errors import UsageError
 from loaderbench.loaders.registry import find_adapter
 from loaderbench.loaders.setup import cuda
-from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.ranks.communicator import torchrun_size
 from loaderbench.settings import Choice, Config
 from loaderbench.storage.settings import where_trials_read
 from loaderbench.storage.stores import check_storage

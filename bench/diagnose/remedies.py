@@ -96,7 +96,7 @@ def _plans(job: Config, bottleneck: str, groups: Groups, sweep: Sweep) -> Sequen
         except UsageError as error:  # such as a disk with no room for another copy
             log.warning("%s was not tried. %s", changes_between(job, config), error)
     plans = [plan for plan in plans if isinstance(plan, RunnablePlan)]
-    return [plan.as_rivals_are_timed(_ALIKE) for plan in plans] if any(plan.lacks_room for plan in plans) else plans
+    return [plan.timed_by_epochs(_ALIKE) for plan in plans] if any(plan.lacks_room for plan in plans) else plans
 
 
 def _changes(plan: Plan, bottleneck: str, groups: Groups) -> Iterator[KeyChanges]:

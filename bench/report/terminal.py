@@ -6,10 +6,10 @@ import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from loaderbench.console import tabulated
 from loaderbench.formatting import amount, bounds, counted, factor, printable, times
 from loaderbench.report.overview import Overview, Variation, audit, cautions, problems, tally, variations
 from loaderbench.report.ranking import Ranking
-from loaderbench.report.table import tabulated
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.naming import ConfigNames
 

@@ -4,18 +4,25 @@ import json
 import logging
 import math
 import os
+import platform
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
+from loaderbench.cores import usable_cores
+from loaderbench.datasets.cache import digest
 from loaderbench.errors import UsageError
+from loaderbench.loaders.setup import cuda
 from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, SPEED, STATUSES
 
 log = logging.getLogger(__name__)
@@ -213,3 +220,38 @@ def _expect(name: str, value: Any, kind: type) -> Any:
     if not (is_whole if kind is int else type(value) is kind or (kind is float and is_whole)):
         raise ValueError(f"{name} is not {_EXPECTED.get(kind, 'a mapping')}")
     return value
+
+
+_PACKAGES = ("loaderbench", "torch", "torchvision", "numpy", "pillow", "boto3")
+
+
+@cache
+def describe_machine() -> dict[str, Any]:
+    """The id covers the hardware and not the host's name, so identical nodes of a cluster count as one machine."""
+    hardware = {
+        "cpu": _cpu_name(),
+        "usable_cores": usable_cores(),
+        "memory_gb": round(psutil.virtual_memory().total / 2**30),
+        "gpus": gpu_names(),
+        "architecture": platform.machine(),
+    }
+    return {
+        "machine_id": digest(hardware)[:8],
+        **hardware,
+        "system": f"{platform.system()} {platform.release()}",
+        "python": platform.python_version(),
+        "versions": {name: metadata.version(name) for name in _PACKAGES},
+    }
+
+
+def gpu_names() -> list[str]:
+    """The visible CUDA devices, whether or not torch can use them."""
+    return list(driver.gpus) if (driver := cuda.driver()) else []
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

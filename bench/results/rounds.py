@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from loaderbench.results.statistics import Interval
+from loaderbench.settings import FEWEST_ROUNDS as FEWEST_ROUNDS
 
 Candidate = TypeVar("Candidate")
 
-FEWEST_ROUNDS = 3
 USUAL_ROUNDS = 5  # with fewer, a ratio's interval is seldom narrow enough to quote
 MOST_ROUNDS = 100  # the error rate has been simulated up to here
 _FAR_APART = 0.6  # beyond this ratio, a wide interval will do

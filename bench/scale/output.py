@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from loaderbench.console import tabulated
 from loaderbench.formatting import amount, counted, percent
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
-from loaderbench.report.table import tabulated
 from loaderbench.results.columns import WARNING_SEPARATOR
 from loaderbench.results.grouping import frozen, group, without
 from loaderbench.results.load import Results

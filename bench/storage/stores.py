@@ -15,7 +15,7 @@ from loaderbench.datasets.location import Location, Origin, S3Access, users_prox
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.sources.bucket import Bucket
 from loaderbench.errors import UsageError
-from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.ranks.communicator import torchrun_size
 from loaderbench.settings import Config
 from loaderbench.storage.access import Credentials, StorageError, explained, given_keys
 from loaderbench.storage.counters import ByteCounter, count_disk_reads, count_received, interface_to

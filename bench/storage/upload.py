@@ -19,7 +19,7 @@ from loaderbench.datasets.location import S3Access
 from loaderbench.datasets.sources.bucket import UPLOADED, is_archived, list_objects
 from loaderbench.errors import UsageError
 from loaderbench.formatting import byte_size, counted
-from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.ranks.communicator import torchrun_size
 from loaderbench.storage.access import explained
 from loaderbench.storage.minio import Server
 from loaderbench.storage.settings import Store

@@ -9,11 +9,11 @@ from loaderbench import user_code
 from loaderbench.datasets.cache import build_intact, digest, require_space
 from loaderbench.loaders.adapter import PLAIN_FILES
 from loaderbench.settings import RunOptions
-from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import RunnablePlan
 from loaderbench.sweep.support import adapter_of
 from loaderbench.trial.environment import contained
 from loaderbench.trial.job import ConversionJob, Outcome, Ranks, Request, Samples
+from loaderbench.trial.server import Host
 
 log = logging.getLogger(__name__)
 

@@ -18,14 +18,15 @@ from loaderbench.config.files import Callbacks, ConfigLoaderImpl, one_line
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
 from loaderbench.ranks.communicator import Communicator
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
-from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Trial
 from loaderbench.sweep.runner import Runner
 from loaderbench.trial.job import Outcome
+from loaderbench.trial.server import Host
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Launcher:
             value and (name.startswith("gpus") or (name == "gres" and "gpu" in value)) for name, value in options
         )
 
-    def launch(self, trials: Sequence[Trial], folder: ResultFolder, options: RunOptions) -> list[records.Row]:
+    def launch(self, trials: Sequence[Trial], folder: ResultFolder, options: RunOptions) -> list[TrialRow]:
         for trial in trials:
             folder.remove(trial.id)
         self.config.hydra.sweep.dir = place = str(folder.path / "hydra").replace("${", "\\${")
@@ -86,7 +87,7 @@ class Launcher:
         arrays = (trials[first : first + ARRAY_JOBS] for first in range(0, len(trials), ARRAY_JOBS))
         return [row for array in arrays for row in self._launch_array(array, folder, options)]
 
-    def _launch_array(self, trials: Sequence[Trial], folder: ResultFolder, options: RunOptions) -> list[records.Row]:
+    def _launch_array(self, trials: Sequence[Trial], folder: ResultFolder, options: RunOptions) -> list[TrialRow]:
         started, problem = datetime.now(), "see its output"
         context = HydraContext(self.loader, Callbacks(self.config))
         launcher: Any = Plugins.instance().instantiate_launcher(context, _Job(trials, folder, options), self.config)

@@ -19,7 +19,7 @@ from loaderbench.datasets.prepared import Prepared
 from loaderbench.errors import Unavailable, Unsupported, UsageError
 from loaderbench.formatting import byte_size
 from loaderbench.loaders.setup.environments import Installation
-from loaderbench.ranks.hosts import torchrun_size
+from loaderbench.ranks.communicator import torchrun_size
 from loaderbench.results.columns import CodedWarning
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS, without, workload_of
 from loaderbench.settings import Config
@@ -39,7 +39,7 @@ class _Plan:
     samples: Samples | None  # None for a user's own loader
     method: Method
     _: KW_ONLY
-    follows_rivals: bool = False  # it times whole epochs only because another candidate has no room for a window
+    follows_others: bool = False  # it times whole epochs only because another candidate has no room for a window
 
     @property
     def workload(self) -> str:
@@ -55,11 +55,11 @@ class _Plan:
         """Whether an epoch is too short for the steady window that it asks for."""
         return self.method.wants_window and self.method.length < self.method.queue.epoch_batches
 
-    def as_rivals_are_timed(self, warning: CodedWarning) -> Self:
+    def timed_by_epochs(self, warning: CodedWarning) -> Self:
         if not self.method.wants_window:
             return self
         method = replace(self.method, whole=True, warnings=(warning,))
-        return replace(self, method=method, follows_rivals=not self.lacks_room)
+        return replace(self, method=method, follows_others=not self.lacks_room)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Trial:
     repeat: int
     id: str
     task: str
-    heat: str | None = None  # shared by the trials of a round
+    round_id: str | None = None  # stored in the column `heat`
     raced: bool = False
     audits_resume: bool = False  # a `verify` that goes on to stop and restore the loader, in further processes
 
@@ -129,7 +129,7 @@ def timed_alike(plans: Sequence[Plan]) -> list[Plan]:
     """If one configuration has no room for a steady window, all that read the same samples time whole epochs."""
     short = sorted((plan for plan in plans if isinstance(plan, RunnablePlan) and plan.lacks_room), key=_shortage)
     reasons = {_reads(plan): too_few_batches(plan.method.length, plan.method.queue.epoch_batches) for plan in short}
-    return [plan.as_rivals_are_timed(reasons[_reads(plan)]) if _reads(plan) in reasons else plan for plan in plans]
+    return [plan.timed_by_epochs(reasons[_reads(plan)]) if _reads(plan) in reasons else plan for plan in plans]
 
 
 def in_rounds(command: str, plans: Sequence[Plan], repeats: int) -> list[Trial]:
@@ -139,17 +139,17 @@ def in_rounds(command: str, plans: Sequence[Plan], repeats: int) -> list[Trial]:
 def one_round(command: str, plans: Sequence[Plan], repeat: int, raced: bool = False) -> list[Trial]:
     """Each configuration once, in seeded random order, so that the machine's drift favours none."""
     order = random.Random(f"{plans[0].config.seed}/{repeat}").sample(plans, len(plans))
-    return in_one_heat([replace(trial_of(command, plan, repeat), raced=raced) for plan in order])
+    return paired([replace(trial_of(command, plan, repeat), raced=raced) for plan in order])
 
 
-def in_one_heat(trials: Sequence[Trial]) -> list[Trial]:
+def paired(trials: Sequence[Trial]) -> list[Trial]:
     """Trials are paired within a round. Its id is new each time, so a resumed round is not paired with its start."""
-    heat = f"h{uuid.uuid4().hex[:8]}"  # the letter keeps a spreadsheet from reading a number
-    return [replace(trial, heat=heat) for trial in trials]
+    round_id = f"h{uuid.uuid4().hex[:8]}"  # the letter keeps a spreadsheet from reading a number
+    return [replace(trial, round_id=round_id) for trial in trials]
 
 
 def trial_of(command: str, plan: Plan, repeat: int) -> Trial:
-    method = [plan.method.long_s] if plan.method.long_s else ["whole"] if plan.follows_rivals else []
+    method = [plan.method.long_s] if plan.method.long_s else ["whole"] if plan.follows_others else []
     id = digest(command, repeat, _identity(plan) + method)
     return Trial(command, plan, repeat, id, f"loaderbench.trial.{command}:run")
 

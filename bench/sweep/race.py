@@ -15,7 +15,6 @@ from loaderbench.results.standings import Standing, entries, standings, unsettle
 from loaderbench.settings import BUDGET_S, RunOptions
 from loaderbench.sweep.plan import Plan, Trial, in_rounds, long_run_of, one_round
 from loaderbench.sweep.progress import namer
-from loaderbench.sweep.records import Row
 from loaderbench.sweep.sweep import Sweep
 
 if TYPE_CHECKING:
@@ -66,8 +65,8 @@ class Race:
         self._as_one_race = as_one_race
         self._plans = {plan.config.id: plan for plan in plans}
         self._sweep, self._folder, self._launcher, self._name = sweep, folder, launcher, namer(plans)
-        self.rows: list[Row] = []
-        self.long_runs: list[Row] = []
+        self.rows: list[TrialRow] = []
+        self.long_runs: list[TrialRow] = []
 
     def run(self) -> None:
         options = self._sweep.options
@@ -102,11 +101,11 @@ class Race:
             if 0 < len(windows) < len(rows):
                 self._time_whole_epochs(windows)
 
-    def _time_whole_epochs(self, windows: Sequence[Row]) -> None:
+    def _time_whole_epochs(self, windows: Sequence[TrialRow]) -> None:
         log.info("%s", _MIXED)
         warning = CodedWarning("rival_too_short", _MIXED)
         for row in windows:
-            self._plans[row["config_id"]] = self._plans[row["config_id"]].as_rivals_are_timed(warning)
+            self._plans[row["config_id"]] = self._plans[row["config_id"]].timed_by_epochs(warning)
             self.rows.remove(row)
         trials = [
             trial

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench.errors import UsageError
-from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, WARNING_SEPARATOR, Metrics
-from loaderbench.results.folder import ResultFolder, replacing
+from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, WARNING_SEPARATOR, Metrics, TrialRow
+from loaderbench.results.folder import ResultFolder, describe_machine, replacing
 from loaderbench.results.load import folder_of_long_runs
-from loaderbench.results.machine import describe_machine
 from loaderbench.storage.secrets import scrub
 from loaderbench.sweep.plan import RunnablePlan, Trial
 from loaderbench.trial.job import Outcome
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 
 RESULTS = Path("results")
 SUPERSEDED = "superseded"
-Row = dict[str, Any]
 
 
 def check_destination(out: Path | None) -> None:
@@ -61,7 +59,7 @@ def _new_dated_folder() -> Path:
     raise UsageError(f"{RESULTS} is not a folder: set `out`.")
 
 
-def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime) -> Row:
+def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime) -> TrialRow:
     plan, config, machine = trial.plan, trial.plan.config, describe_machine()
     keys = config.keys()
     planned = Metrics(
@@ -71,7 +69,7 @@ def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime
         unit=plan.unit,
         epoch_samples=plan.samples.per_epoch if plan.samples else None,
     )
-    row: Row = {
+    row: TrialRow = {
         "schema_version": SCHEMA_VERSION,
         "trial_id": trial.id,
         "config_id": config.id,
@@ -104,7 +102,7 @@ class ResumeState:
 
     def __init__(self, folder: ResultFolder) -> None:
         self.folder = folder
-        self.finished: dict[str, Row] = {}
+        self.finished: dict[str, TrialRow] = {}
         self._attempts: dict[tuple[str, str, int], list[str]] = defaultdict(list)
         for row in (record["row"] for record in folder.records()):
             if row["status"] == "ok":

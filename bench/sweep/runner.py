@@ -20,17 +20,16 @@ from loaderbench.loaders.setup.environments import Installation
 from loaderbench.processes import can_list_quickly
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.results.columns import CodedWarning
+from loaderbench.results.folder import gpu_names
 from loaderbench.results.grouping import group
-from loaderbench.results.machine import gpu_names
 from loaderbench.settings import RunOptions
 from loaderbench.storage.stores import Link, StorageError, Stores
 from loaderbench.sweep.formats import ConversionFailed, Formats
-from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, RefusedPlan, RunnablePlan, Trial, lack_of_memory
 from loaderbench.sweep.support import adapter_of
 from loaderbench.trial.environment import contained
 from loaderbench.trial.job import Data, Outcome, Ranks, Request, Samples, TrialJob, of_error
-from loaderbench.trial.server import ForkServer
+from loaderbench.trial.server import ForkServer, Host
 
 log = logging.getLogger(__name__)
 
@@ -188,8 +187,8 @@ class Runner:
         if ready.link and ready.data:
             outcome.metrics["stored_mb"] = ready.data.nbytes / 1e6
             self._add_link(outcome, ready.link, trial.plan, ready.data)
-            add_unchecked(outcome, ready.data.samples.origin, trial.command)
-        outcome.metrics |= {"heat": trial.heat, "raced": trial.raced or None}
+            note_unchecked(outcome, ready.data.samples.origin, trial.command)
+        outcome.metrics |= {"heat": trial.round_id, "raced": trial.raced or None}
         return outcome
 
     def _lack_of_gpus(self, plan: Plan) -> Outcome | None:
@@ -249,7 +248,7 @@ def _past_read_ahead(plan: Plan, outcome: Outcome) -> Plan | None:
     return replace(plan, method=longer) if seconds <= _LONGEST_WINDOW_S else None
 
 
-def add_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:
+def note_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:
     """What a row must say of data that was read in place."""
     if origin is None:
         return

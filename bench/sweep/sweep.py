@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Self
 
 from loaderbench.errors import UsageError
 from loaderbench.loaders.setup.environments import Installation
-from loaderbench.ranks.hosts import join_sweeps
+from loaderbench.ranks.communicator import join_sweeps
+from loaderbench.results.columns import TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import group
 from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Stores
 from loaderbench.sweep import records
-from loaderbench.sweep.host import Host
 from loaderbench.sweep.plan import Plan, Trial, plan_all, timed_alike
 from loaderbench.sweep.progress import Display, Namer
-from loaderbench.sweep.records import ResumeState, Row, check_destination, set_aside_superseded
+from loaderbench.sweep.records import ResumeState, check_destination, set_aside_superseded
 from loaderbench.sweep.runner import Runner
 from loaderbench.trial.job import Outcome
+from loaderbench.trial.server import Host
 
 if TYPE_CHECKING:
     from loaderbench.sweep.launcher import Launcher
@@ -62,7 +63,7 @@ class Sweep:
         folder: ResultFolder,
         launcher: "Launcher | None" = None,
         name: Namer | None = None,
-    ) -> list[Row]:
+    ) -> list[TrialRow]:
         """These trials' rows, in order, with those that were `ok` already. Under torchrun rank 0 records them."""
         if len({tuple(ids) for ids in self.sweeps.all_gather([trial.id for trial in trials])}) > 1:
             raise UsageError("The hosts plan different trials: they need the same command, data and library versions.")
@@ -82,7 +83,7 @@ class Sweep:
             self._host.stop_servers()  # each job has servers of its own
             self.runner.stores.stop_server()
             # The jobs may run anywhere and at any time, so they cannot be paired.
-            rows += launcher.launch([replace(trial, heat=None) for trial in pending], folder, self.options)
+            rows += launcher.launch([replace(trial, round_id=None) for trial in pending], folder, self.options)
             for trial in pending:
                 earlier.forget_attempts(trial)
         else:
@@ -106,4 +107,4 @@ class Sweep:
 
 def _side_by_side(trials: Sequence[Trial]) -> list[list[Trial]]:
     """The trials that are compared with each other: those of one workload and round."""
-    return list(group(trials, lambda trial: (trial.heat or trial.id, trial.plan.workload)).values())
+    return list(group(trials, lambda trial: (trial.round_id or trial.id, trial.plan.workload)).values())

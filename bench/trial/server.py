@@ -3,6 +3,7 @@
 It never touches CUDA or imports a loader library. It ends, with all beneath it, when the sweep's connection closes.
 """
 
+import fcntl
 import gc
 import importlib
 import logging
@@ -13,9 +14,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Self
 
 from loaderbench import datasets
 from loaderbench.loaders.setup.environments import Installation
@@ -24,6 +26,7 @@ from loaderbench.trial.job import THREADS_PER_WORKER, Outcome, Request
 
 log = logging.getLogger(__name__)
 
+LOCK_VARIABLE = "LOADERBENCH_LOCK_DIR"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _PRELOADED = (
     "numpy.ma",  # which np.unique imports
@@ -99,6 +102,55 @@ class ForkServer:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(30)
         end_session(self._process)
+
+
+class Host:
+    """This host's fork servers, and the lock that keeps its trials from overlapping."""
+
+    def __init__(self) -> None:
+        self._servers: dict[tuple[str, bool], ForkServer] = {}
+        self._is_held = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_servers()
+
+    def stop_servers(self) -> None:
+        for server in self._servers.values():
+            server.close()
+
+    def server(self, installation: Installation, is_second: bool = False) -> ForkServer:
+        """The interpreter's server, started if need be. The second one has another hash seed, for the resume audit."""
+        key = installation.python, is_second
+        if key not in self._servers or not self._servers[key].is_alive:
+            self._servers[key] = ForkServer(installation)
+        return self._servers[key]
+
+    def wait_until_ready(self) -> None:
+        for server in self._servers.values():
+            if server.is_alive:
+                server.wait_until_ready()
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """The lock is on a folder that every user can open, so there is no file to own or to leave behind."""
+        if self._is_held:
+            yield
+            return
+        folder = os.open(os.environ.get(LOCK_VARIABLE, "/tmp"), os.O_RDONLY)  # not TMPDIR, which differs between jobs
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("Waiting for another sweep's trial on this host")
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            self._is_held = True
+            yield
+        finally:
+            self._is_held = False
+            os.close(folder)
 
 
 def _environment(installation: Installation) -> dict[str, str]:

@@ -21,7 +21,7 @@ from loaderbench.results.statistics import MARGIN, Interval
 from loaderbench.settings import Config
 from loaderbench.storage.stores import Sources
 from loaderbench.sweep.optimisations import KeyChanges, changing_pixels
-from loaderbench.sweep.plan import Plan, RunnablePlan, in_one_heat, in_rounds, plan_all, timed_alike, trial_of
+from loaderbench.sweep.plan import Plan, RunnablePlan, in_rounds, paired, plan_all, timed_alike, trial_of
 from loaderbench.sweep.progress import namer
 from loaderbench.sweep.race import Race
 from loaderbench.sweep.support import adapter_of
@@ -135,7 +135,7 @@ class Tuning:
 
     def _changed(self, plan: Plan, change: KeyChanges) -> Plan:
         return replace(
-            self._plan(plan.config.with_keys(change)), method=plan.method, follows_rivals=plan.follows_rivals
+            self._plan(plan.config.with_keys(change)), method=plan.method, follows_others=plan.follows_others
         )
 
     def _pixel_optimisations(self, plan: Plan) -> list[KeyChanges]:
@@ -248,7 +248,7 @@ class Tuning:
         for plan in plans:
             trials.append(trial_of("run", plan, self._visits[plan.config.id]))
             self._visits[plan.config.id] += 1
-        rows = self._sweep.run(in_one_heat(trials), self._folder, self._launcher, self._name)
+        rows = self._sweep.run(paired(trials), self._folder, self._launcher, self._name)
         self._searched += rows
         self._keep_shuffle_of([row for row in rows if row["config_id"] == self.baseline.id])
         return [Speeds([row]).measured.mean if self.counts(row) else FAILED for row in rows]

@@ -9,7 +9,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.datasets import in_place
 from loaderbench.datasets.location import Location
 from loaderbench.errors import UsageError
-from loaderbench.sweep.runner import add_unchecked
+from loaderbench.sweep.runner import note_unchecked
 from loaderbench.trial.job import Outcome
 from sources import prepare, write, write_tar
 from tiny import encode, picture
@@ -84,7 +84,7 @@ def test_a_row_says_what_was_not_checked_and_a_bad_file_there_fails_it(trials, t
 def test_a_failure_points_to_images_that_were_not_converted(tmp_path):
     write(tmp_path / "set/a/0.jpg", encode(picture(0), "gif"))
     outcome = Outcome("failed", "The decoder gave up.")
-    add_unchecked(outcome, index(tmp_path / "set", "files").manifest.origin, "run")
+    note_unchecked(outcome, index(tmp_path / "set", "files").manifest.origin, "run")
     assert "there are 1 or more: leave out dataset.in_place" in outcome.message
 
 

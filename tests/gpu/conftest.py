@@ -7,7 +7,7 @@ import pytest
 
 import simulated_device
 from loaderbench.loaders.setup import cuda
-from loaderbench.results.machine import describe_machine
+from loaderbench.results.folder import describe_machine
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.sweep import Sweep
 

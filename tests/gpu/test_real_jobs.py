@@ -8,7 +8,7 @@ import pytest
 import known_kernels
 from commands import rows_of
 from libraries import missing, require
-from loaderbench.results.machine import gpu_names
+from loaderbench.results.folder import gpu_names
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["real"], indirect=True)]
 

@@ -59,7 +59,7 @@ def test_packed_and_padded_text_are_of_one_size_and_timed_alike(sweep):
     padded, packed = (config.dataset.knobs["samples"] for config in sized_for_windows(configs("batch_size=512")))
     assert padded == packed > 50_000
     plans = sweep.plan(configs("dataset.samples=400 batch_size=8"))
-    assert [(plan.follows_rivals, plan.method.whole) for plan in plans] == [(True, True), (False, True)]
+    assert [(plan.follows_others, plan.method.whole) for plan in plans] == [(True, True), (False, True)]
 
 
 @pytest.mark.parametrize(

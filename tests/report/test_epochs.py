@@ -4,9 +4,9 @@ import pytest
 
 from commands import rows_of
 from libraries import require_minio
+from loaderbench.report.comparison import compare
 from loaderbench.report.overview import Overview
 from loaderbench.report.terminal import ranking_text
-from loaderbench.results.comparison import compare
 from loaderbench.results.grouping import BY_STORAGE, configurations, pairs
 from loaderbench.results.load import Results
 from reports import publish

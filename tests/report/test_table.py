@@ -1,4 +1,4 @@
-from loaderbench.report.table import tabulated
+from loaderbench.console import tabulated
 
 
 def test_columns_line_up_on_the_screen_and_an_empty_one_is_left_out():

@@ -5,7 +5,7 @@ import pytest
 
 from loaderbench.cli.compare import main
 from loaderbench.errors import UsageError
-from loaderbench.results.comparison import compare
+from loaderbench.report.comparison import compare
 from loaderbench.results.grouping import configurations
 from simulated import around, long_run, save, trials
 

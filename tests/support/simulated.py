@@ -81,7 +81,7 @@ def around(speed, count=5, spread=0.01):
 
 
 def in_rounds(*speeds, cells=None, **keys):
-    """Like `trials`, but paired with their rivals by round, and each a window of a quarter of an epoch."""
+    """Like `trials`, but paired with the other candidates by round, and each a window of a quarter of an epoch."""
     rows = trials(*speeds, cells={"epochs_seen": 0.25} | (cells or {}), **keys)
     return [row | {"heat": f"round {row['repeat']}"} for row in rows]
 

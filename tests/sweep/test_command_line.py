@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from commands import OWN_CODE, eventually, is_running, loaderbench, own, rows_of, start
-from loaderbench.sweep.host import Host
+from loaderbench.trial.server import Host
 
 SMALL = "dataset.samples=50 dataset.image_size=16 gpus=0"
 

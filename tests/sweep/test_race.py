@@ -46,7 +46,7 @@ def test_a_race_stops_at_its_budget_and_the_same_command_races_on(command, tmp_p
     assert all(row in rows_of(tmp_path / "out") for row in rows)
 
 
-def test_rivals_follow_a_loader_that_turns_out_to_have_no_room_for_a_window(command, tmp_path):
+def test_candidates_follow_a_loader_that_turns_out_to_have_no_room_for_a_window(command, tmp_path):
     command(f"run -m {own('short_and_unsized')},{OWN_CODE}:healthy_for_long {BRIEF} repeats=2")
     assert [row["timed_as"] for row in rows_of(tmp_path / "out")] == ["epochs"] * 4
 
@@ -55,7 +55,7 @@ def configs_of(keys):
     return expand(["gpus=0", *keys.split()], True, Groups())[0]
 
 
-def test_a_method_that_rivals_imposed_is_in_the_trials_id(sweep):
+def test_a_method_that_other_candidates_imposed_is_in_the_trials_id(sweep):
     keys = "dataset.samples=101 dataset.image_size=32 workers=0 batch_size=2"
     (alone,), (beside, _) = (sweep.plan(configs_of(keys + more)) for more in ("", ",50"))
     assert (alone.config, alone.method.whole, beside.method.whole) == (beside.config, False, True)

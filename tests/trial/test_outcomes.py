@@ -5,7 +5,7 @@ import pytest
 from commands import left_by_trials, own
 from libraries import require_minio
 from loaderbench.cores import usable_cores
-from loaderbench.results.machine import gpu_names
+from loaderbench.results.folder import gpu_names
 
 
 def test_a_row_has_its_figures_and_a_trace_that_gives_them(trials, results):

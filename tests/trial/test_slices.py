@@ -12,7 +12,7 @@ from loaderbench.processes import can_list_quickly, descendants, freeze
 pytestmark = pytest.mark.skipif(not can_list_quickly(), reason="Taking turns needs Linux's /proc/PID/task/TID/children")
 
 
-def heat(command, tmp_path, *names, keys=""):
+def one_round(command, tmp_path, *names, keys=""):
     loaders = ",".join([own(names[0]), *(f"{OWN_CODE}:{name}" for name in names[1:])])
     command(f"run -m {loaders} gpus=0 batch_size=2 protocol.seconds=0.5 repeats=1 out=out {keys}")
     assert not left_by_trials()
@@ -23,26 +23,26 @@ def by_loader(rows, column):
     return {row["loader.factory"].rpartition(":")[2]: row[column] for row in rows}
 
 
-def test_rivals_that_compute_take_turns_each_on_its_own_clock(command, tmp_path):
-    rows = heat(command, tmp_path, "computes", keys="workers=0,1,2")
+def test_candidates_that_compute_take_turns_each_on_its_own_clock(command, tmp_path):
+    rows = one_round(command, tmp_path, "computes", keys="workers=0,1,2")
     assert len({row["heat"] for row in rows}) == 1
     assert sum(row["sliced"].lower() == "true" for row in rows) >= 2
 
 
 def test_one_that_sleeps_would_gain_while_frozen_so_it_runs_in_one_piece(command, tmp_path):
-    assert by_loader(heat(command, tmp_path, "computes", "sleeps"), "sliced")["sleeps"].lower() == "false"
+    assert by_loader(one_round(command, tmp_path, "computes", "sleeps"), "sliced")["sleeps"].lower() == "false"
 
 
 @pytest.mark.parametrize("keys", ["slices=false", "model=emulated model.step_ms=1"])
 def test_no_turns_where_they_are_off_or_a_step_would_run_on(command, tmp_path, keys):
-    assert {row["sliced"].lower() for row in heat(command, tmp_path, "computes", keys=f"workers=0,1 {keys}")} == {
+    assert {row["sliced"].lower() for row in one_round(command, tmp_path, "computes", keys=f"workers=0,1 {keys}")} == {
         "false"
     }
 
 
 def test_the_audit_and_the_watchdog_still_work(command, tmp_path):
     names = "computes", "repeats_a_batch", "spins_for_ever"
-    rows = heat(command, tmp_path, *names, keys="timeout_s=2 protocol.seconds=1")
+    rows = one_round(command, tmp_path, *names, keys="timeout_s=2 protocol.seconds=1")
     assert by_loader(rows, "status") == dict(zip(names, ("ok", "invalid", "timeout"), strict=True))
 
 

@@ -2,8 +2,8 @@ import pickle
 import sys
 
 from loaderbench.loaders.setup.environments import Installation
-from loaderbench.sweep.host import Host
 from loaderbench.trial.job import Ranks, Request
+from loaderbench.trial.server import Host
 
 AS_IN_PYTHON_3_14 = """
 from multiprocessing import context
