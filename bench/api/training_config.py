@@ -43,7 +43,10 @@ class TrainingConfig:
         self._overrides = _parsed(overrides, groups)
         self._saved = _loader_keys(given, groups)
         self._keys = _overridden(self._saved, self._overrides, groups)
-        self._keys |= {"data_dir": os.fspath(data_dir)} if data_dir else {}
+        if data_dir:
+            self._keys["data_dir"] = os.fspath(data_dir)
+        elif given is not source and "data_dir" in self._keys.keys() - self._overrides.keys():
+            self._drop_foreign_data_dir()
         was_measured = "protocol" in given  # as in a trial's record, its row, or a best.yaml that copies them
         if was_measured and "dataset.samples" not in self._overrides:
             self._use_all_samples()
@@ -72,6 +75,14 @@ class TrainingConfig:
                 "samples: put a `val` split beside `train`, or name one in overrides with dataset.split or "
                 f"dataset.path (dataset.split={trained_on} evaluates on the training samples)."
             )
+
+    def _drop_foreign_data_dir(self) -> None:
+        """A file from another host may name a folder that cannot exist here."""
+        try:
+            Path(str(self._keys["data_dir"])).expanduser().mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            text = f"Cannot make the file's data_dir, {self._keys.pop('data_dir')} ({error.strerror})"
+            warnings.warn(f"{text}, so the data is prepared in the user's cache folder.", stacklevel=4)
 
     def _use_all_samples(self) -> None:
         """On real data `dataset.samples` only made the benchmark quicker. Generated data is defined by it."""

@@ -39,9 +39,6 @@ class Delivery:
     first_batch_s: float = 0.0
 
 
-Seen = Delivery
-
-
 class LegFailed(Exception):
     pass
 

@@ -90,6 +90,13 @@ def test_a_file_s_data_dir_is_used_unless_another_is_given(tmp_path):
     assert (tmp_path / "saved" / "datasets").is_dir()
 
 
+def test_a_data_dir_of_another_host_gives_way_to_the_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (best := tmp_path / "best.yaml").write_text(json.dumps(SMALL | {"data_dir": str(tmp_path / "best.yaml" / "data")}))
+    with pytest.warns(match="Cannot make the file's data_dir"), loaderbench.open_loader(best) as loader:
+        assert len(ids_of(loader)) == 101
+
+
 def without_a_split(root, kind):
     if kind in DATASETS:
         for held_out in lay_out(root, kind).rglob("val*"):
