@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from loaderbench.results.columns import CONFIGURATION, FIRST_EPOCH, LATER_EPOCHS, TrialRow, own_unit, rate, unit_words
-from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import Interval, LogStats, ratio
+from loaderbench.results.speeds import Repeats, Speeds
+from loaderbench.results.statistics import Interval, LogStats
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -61,14 +61,14 @@ class Configuration:
     @cached_property
     def speed(self) -> LogStats | None:
         """In the configuration's `unit`. For remote or cold data, that of the first epoch."""
-        if self.keys["command"] != "run":
-            return None
-        return self._rates("") if self.has_epochs_apart else self.sample(self.speed_column)
+        repeats = self.repeats()
+        return repeats.sample if repeats else None
 
     @property
     def later_speed(self) -> LogStats | None:
         """The same for the epochs after the first, which a cache may have served."""
-        return self._rates(LATER_EPOCHS)
+        repeats = self._repeats(lambda trial: rate(trial, LATER_EPOCHS))
+        return repeats.sample if repeats else None
 
     @property
     def has_epochs_apart(self) -> bool:
@@ -87,9 +87,17 @@ class Configuration:
         measured = [trial for trial in self.ok if 0 < trial.get("samples_per_s", 0) < math.inf]
         return Speeds(measured, self.long_run) if self.speed else None
 
+    def repeats(self, column: str | None = None) -> Repeats | None:
+        """A column's values in the trials that measured it. Without a column, those that make up `speed`."""
+        if not column and self.keys["command"] != "run":
+            return None
+        if not column and self.has_epochs_apart:
+            return self._repeats(rate)
+        return self._repeats(lambda trial: trial.get(column or self.speed_column, 0))
+
     def sample(self, column: str) -> LogStats | None:
-        values = [trial[column] for trial in self.ok if 0 < trial.get(column, 0) < math.inf]
-        return LogStats.of(values) if values else None
+        repeats = self.repeats(column)
+        return repeats.sample if repeats else None
 
     def mean(self, column: str) -> float | None:
         values = [trial[column] for trial in self.ok if column in trial]
@@ -104,9 +112,9 @@ class Configuration:
     def workload(self) -> ConfigKeys:
         return workload_of(self.keys)
 
-    def _rates(self, column: str) -> LogStats | None:
-        speeds = [speed for trial in self.ok if 0 < (speed := rate(trial, column)) < math.inf]
-        return LogStats.of(speeds) if speeds else None
+    def _repeats(self, figure: Callable[[TrialRow], float]) -> Repeats | None:
+        measured = [trial for trial in self.ok if 0 < figure(trial) < math.inf]
+        return Repeats(measured, list(map(figure, measured))) if measured else None
 
 
 def workload_of(keys: ConfigKeys) -> ConfigKeys:
@@ -215,13 +223,22 @@ BY_PROTOCOL = Axis(("protocol", "timed_as"), lambda keys: keys.get("protocol") =
 
 @dataclass(frozen=True)
 class Pair:
+    """Two configurations that differ along one axis."""
+
     base: Configuration
     other: Configuration
 
-    def ratio(self, column: str | None = None) -> Interval | None:
-        """The other over the base, by default in speed."""
-        other, base = (each.sample(column) if column else each.speed for each in (self.other, self.base))
-        return ratio(other, base) if other and base else None
+    def ratio(self, column: str | None = None, choices: int = 1) -> Interval | None:
+        """The other over the base, paired by round where they ran together. None if either lacks the figure.
+
+        Quote it only if it `is_finding`, as `naming.change_in_words` does.
+
+        Args:
+            column: What is compared, by default the speed.
+            choices: The interval holds for so many comparisons at once, such as all those in one figure.
+        """
+        other, base = self.other.repeats(column), self.base.repeats(column)
+        return other.over(base, choices) if other and base else None
 
 
 def pairs(found: Iterable[Configuration], axis: Axis) -> list[Pair]:

@@ -1,14 +1,16 @@
-"""Configurations in words. Defaults are left out, and so are knobs that have the same value throughout."""
+"""Configurations and changes in words. Defaults are left out, and so are knobs that have one value throughout."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from loaderbench.formatting import as_typed, counted
+from loaderbench.formatting import as_typed, counted, percent_change
 from loaderbench.results.grouping import LOADER, ConfigKeys, Configuration, frozen, only, without
+from loaderbench.results.statistics import Interval
 
 _DEFAULTS = {
     "command": "run",
@@ -152,6 +154,19 @@ def phrase_of(key: str, keys: ConfigKeys) -> str:
         case "phase" if value == "eval":
             return "validation"
     return f"{key}={as_typed(value)}"
+
+
+def change_in_words(ratio: Interval, with_interval: bool = False) -> str:
+    """`+53%` for a finding. Otherwise no figure that noise could explain: `within 8%`, or `inconclusive`."""
+    if ratio.is_finding and ratio.low and ratio.high:
+        interval = f" ({percent_change(ratio.low)} to {percent_change(ratio.high)})"
+        return percent_change(ratio.value) + interval * with_interval
+    return "inconclusive" if ratio.reach is None or ratio.is_vague else f"within {reach_in_words([ratio])}"
+
+
+def reach_in_words(ratios: Iterable[Interval]) -> str:
+    """The largest difference that any of these ratios' intervals allows, rounded up."""
+    return f"{max(1, math.ceil(100 * max(ratio.reach or 0 for ratio in ratios)))}%"
 
 
 def brings_own_data(keys: ConfigKeys) -> bool:

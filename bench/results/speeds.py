@@ -15,6 +15,43 @@ _CONTENTION = 0.04  # if other programs took more of the cores, they may have ca
 _LEAST_UNCERTAINTY = 0.025  # of a single long trial, on the log scale
 
 
+@dataclass(frozen=True, eq=False)
+class Repeats:
+    """One positive figure, such as the speed, in each trial of a configuration."""
+
+    trials: Sequence[TrialRow]  # at least one
+    values: Sequence[float]
+
+    @cached_property
+    def sample(self) -> LogStats:
+        return LogStats.of(self.values)
+
+    @cached_property
+    def by_round(self) -> dict[str, float]:
+        """The figure in each round. The column `heat` names a trial's round."""
+        rounds = defaultdict(list)
+        for row, value in zip(self.trials, self.values, strict=True):
+            if row.get("heat"):
+                rounds[row["heat"]].append(value)
+        return {name: geometric_mean(values) for name, values in rounds.items()}
+
+    def shared_rounds(self, other: "Repeats") -> list[str]:
+        """The rounds in which both ran; empty if those are too few for a paired comparison."""
+        shared = [name for name in self.by_round if name in other.by_round]
+        return shared if len(shared) >= min(3, len(self.trials), len(other.trials)) else []
+
+    def over(self, other: "Repeats", choices: int = 1) -> Interval:
+        """The ratio, paired by round where the two ran together. It holds for `choices` comparisons at once."""
+        shared = self.shared_rounds(other)
+        used = [row for row in (*self.trials, *other.trials) if not shared or row.get("heat") in shared]
+        raced = any(row.get("raced") for row in used)
+        if shared:
+            own, theirs = ([side.by_round[name] for name in shared] for side in (self, other))
+            return paired_ratio(own, theirs, choices, raced)
+        rounds = min(len(self.trials), len(other.trials))
+        return ratio(self.sample, other.sample, alpha=error_level(choices if raced else 1, raced, rounds))
+
+
 @dataclass(frozen=True)
 class Correction:
     """The factor by which the long run corrects the speed of the short windows, and why."""
@@ -49,9 +86,13 @@ class Speeds:
         return self.long_run is not None and self.long_run["status"] != "ok"
 
     @cached_property
-    def measured(self) -> LogStats:
+    def repeats(self) -> Repeats:
         """Before any correction."""
-        return LogStats.of([self._speed(row) for row in self.trials])
+        return Repeats(self.trials, [self._speed(row) for row in self.trials])
+
+    @property
+    def measured(self) -> LogStats:
+        return self.repeats.sample
 
     @property
     def sample(self) -> LogStats:
@@ -60,14 +101,9 @@ class Speeds:
         variance = measured.variance + measured.count * (correction.uncertainty / 2) ** 2
         return replace(measured, mean=measured.mean + math.log(correction.factor), variance=variance)
 
-    @cached_property
+    @property
     def by_round(self) -> dict[str, float]:
-        """The speed in each round. The column `heat` names a trial's round."""
-        rounds = defaultdict(list)
-        for row in self.trials:
-            if row.get("heat"):
-                rounds[row["heat"]].append(self._speed(row))
-        return {name: geometric_mean(speeds) for name, speeds in rounds.items()}
+        return self.repeats.by_round
 
     @cached_property
     def correction(self) -> Correction:
@@ -91,9 +127,7 @@ class Speeds:
         return Correction()
 
     def shared_rounds(self, other: "Speeds") -> list[str]:
-        """The rounds in which both ran; empty if those are too few for a paired comparison."""
-        shared = [name for name in self.by_round if name in other.by_round]
-        return shared if len(shared) >= min(3, len(self.trials), len(other.trials)) else []
+        return self.repeats.shared_rounds(other.repeats)
 
     def over(self, other: "Speeds", choices: int = 1) -> Interval:
         """The ratio of speeds. Its interval holds for `choices` comparisons at once."""
@@ -103,12 +137,7 @@ class Speeds:
 
     def measured_over(self, other: "Speeds", choices: int = 1) -> Interval:
         """The ratio before any correction. Only this part of the interval narrows with more rounds."""
-        raced = any(row.get("raced") for row in (*self.trials, *other.trials))
-        if shared := self.shared_rounds(other):
-            own, theirs = ([side.by_round[name] for name in shared] for side in (self, other))
-            return paired_ratio(own, theirs, choices, raced)
-        rounds = min(len(self.trials), len(other.trials))
-        return ratio(self.measured, other.measured, alpha=error_level(choices if raced else 1, raced, rounds))
+        return self.repeats.over(other.repeats, choices)
 
     def _speed(self, row: TrialRow) -> float:
         is_sustained = self.spans_epochs and row.get("timed_as") != "epochs" and row.get("sustained_samples_per_s")

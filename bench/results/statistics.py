@@ -41,6 +41,11 @@ class Interval:
         return "tie" if least <= self.low and self.high <= most else "inconclusive"
 
     @property
+    def is_finding(self) -> bool:
+        """For a ratio: noise cannot explain it, and it is large enough to act on."""
+        return self.verdict in ("faster", "slower")
+
+    @property
     def is_precise(self) -> bool:
         """Known to ±5%."""
         return self.high is not None and self.high <= MARGIN * self.value * (1 + 1e-9)
