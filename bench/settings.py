@@ -10,6 +10,23 @@ from loaderbench.datasets.cache import digest
 FEWEST_ROUNDS = 3  # of a race
 BUCKETED_BATCHES = 16  # whose samples are sorted by length together
 BUDGET_S = 27.0  # of a race and its long runs, for each configuration
+FROM_STEP = "step"  # the source of a demand that follows from the model's step
+PUBLISHED_DEMANDS = {
+    "mlperf_resnet50_h100": (400 / 0.224, "MLPerf Storage's ResNet-50 on an H100, 400 images in 0.224 s"),
+}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The samples/s that one accelerator takes."""
+
+    samples_per_s: float
+    source: str = "given"  # or FROM_STEP, or a name in PUBLISHED_DEMANDS
+
+    @classmethod
+    def of(cls, key: float | str) -> "Demand":
+        """From a checked value of the key `demand`."""
+        return cls(PUBLISHED_DEMANDS[key][0], key) if isinstance(key, str) else cls(key)
 
 
 @dataclass(frozen=True)
@@ -105,9 +122,11 @@ class RunOptions:
     max_trials: int
     out: Path | None
     data_dir: Path
-    budget_s: float | None = None  # for a race
+    budget_s: float | None = None  # for the rounds and long runs
     confirm_s: float = 20.0
     slices: bool = True
+    demand: float | str | None = None  # see `Demand.of`; None leaves it to the model's step
+    then: str | None = None  # the preset that runs next, into the same folder
 
     def keys(self) -> dict[str, Any]:
         """Under the names that the command line uses."""

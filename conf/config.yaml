@@ -28,9 +28,11 @@ shuffle: true
 seed: 0
 
 repeats: 5  # or auto: a race, which ends when it has a verdict
-budget_s: null  # for a race and its long runs; by default 27 s for each configuration
+budget_s: null  # for the rounds and long runs; by default 27 s for each configuration of a race, else no limit
+then: null  # a preset to run next, into the same folder, once this sweep's answer is printed
 protocol.confirm_s: 20.0  # the longest that a finalist's long run takes; 0 for none
 slices: true  # let the trials of a round take turns in short slices, where that adds no bias
+demand: null  # the samples/s that one accelerator takes, or mlperf_resnet50_h100; by default that of the model's step
 timeout_s: 300.0  # without progress
 max_trials: 10000
 out: null  # a new dated folder under results/

@@ -44,6 +44,7 @@ keys, with the default first (`loader=NAME --help` lists its knobs, and docs/con
   phase       train, eval (rect)                    sharding  auto, strided, contiguous, rank0
   barrier     bsp, ssp, asp, pbsp, pssp (barrier.staleness, barrier.sample)
   repeats     5, or auto: a race, which ends at a verdict or after budget_s
+  demand      the samples/s that one accelerator takes, or mlperf_resnet50_h100; by default that of the model's step
   protocol.confirm_s=20, the longest that a finalist's long run takes; 0 for none
   cache=warm  shuffle=true  seed=0  timeout_s=300  out=FOLDER  data_dir=FOLDER
   experiment  a preset sweep: quick, paper_small, paper_remote, paper"""

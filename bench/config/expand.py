@@ -236,7 +236,5 @@ def _configs(parts: Sequence[_Part]) -> tuple[list[Config], RunOptions]:
 
 def _run_options(keys: Mapping[str, Any]) -> RunOptions:
     values: dict[str, Any] = {name: None if keys[key] == "auto" else keys[key] for name, key in RUN_KEYS.items()}
-    if values["budget_s"] and values["repeats"]:
-        raise UsageError("budget_s limits a race: add repeats=auto.")
     out, data_dir = values.pop("out"), values.pop("data_dir")
     return RunOptions(**values, out=out and Path(out), data_dir=Path(data_dir or user_cache_path("loaderbench")))

@@ -14,6 +14,7 @@ from omegaconf import BooleanNode, FloatNode, IntegerNode, StringNode, Validatio
 
 from loaderbench import user_code
 from loaderbench.errors import UsageError, unknown
+from loaderbench.settings import PUBLISHED_DEMANDS
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 
@@ -280,7 +281,9 @@ class AllKeys:
     seed: int
     repeats: Annotated[int, Rule(least=1, words=("auto",))]
     budget_s: Annotated[float, Rule(least=0.1)]
+    then: Verbatim
     slices: bool
+    demand: Annotated[float, Rule(least=0.001, words=tuple(PUBLISHED_DEMANDS))]
     timeout_s: Annotated[float, Rule(least=0.1)]
     max_trials: Positive
     out: AbsolutePath

@@ -103,6 +103,9 @@ class Speed(TypedDict, total=False):
 
 class Cost(TypedDict, total=False):
     cpu_s: float  # within total_s
+    cpu_ms_per_sample: float  # of the loader's processes and threads, within the window
+    consumer_ms_per_sample: float  # the training thread's own CPU time in next()
+    serial_ms_per_sample: float  # the CPU time of the busiest thread that more workers would not relieve
     peak_memory_mb: float
     stored_mb: float
     requests: int  # only where our proxy sees them
@@ -131,6 +134,8 @@ class Safety(TypedDict, total=False):
 
 
 class Observed(TypedDict, total=False):
+    demand: float  # the samples/s that one accelerator takes
+    demand_from: str  # given, step, or the name of a published demand
     unit: str | None  # images, tokens, audio_s, frames, or what loader.unit says
     epoch_samples: int | None  # after the filter
     raced: bool | None  # under repeats=auto, whose intervals allow for stopping early

@@ -18,6 +18,7 @@ from loaderbench.results.columns import (
     CodedWarning,
     TrialRow,
 )
+from loaderbench.results.costs import Costs
 from loaderbench.results.grouping import BY_RANKS, Configuration, configurations, pairs
 from loaderbench.results.load import LONG_RUNS_CSV, Results, columns_of, read_long_runs, read_results, sheet_of
 from loaderbench.results.naming import phrase_of
@@ -76,7 +77,11 @@ _MEANS = (
     "loss",
     *(name for name in SAFETY if name != "resume"),
 )
-_DERIVED = ("read_amplification", "requests_per_1000_samples", "filtered_by", "resume", "message", "warnings")
+_DERIVED = (
+    *("demand", "demand_from", "demand_share", "needed_mb_per_s", "delivered_mb_per_s", "bound_samples_per_s"),
+    *("cores_per_accelerator", "cores_per_accelerator_low", "cores_per_accelerator_high"),
+    *("read_amplification", "requests_per_1000_samples", "filtered_by", "resume", "message", "warnings"),
+)
 
 
 def write_tables(sources: Sequence[Path], out: Path) -> None:
@@ -120,6 +125,7 @@ def _summary(configuration: Configuration, warnings: Sequence[CodedWarning]) -> 
     row = {
         **(configuration.ok or configuration.trials)[0],
         **{name: configuration.mean(name) for name in _MEANS},
+        **_cost_cells(Costs.of(configuration)),
         "status": configuration.status,
         "trials": len(configuration.trials),
         "ok_trials": len(configuration.ok),
@@ -135,6 +141,25 @@ def _summary(configuration: Configuration, warnings: Sequence[CodedWarning]) -> 
         row |= {"samples_per_s": interval.value, "ci_low": interval.low, "ci_high": interval.high}
         row["spread"] = speed.spread
     return {name: float(f"{value:.10g}") if isinstance(value, float) else value for name, value in row.items()}
+
+
+def _cost_cells(costs: Costs) -> dict[str, Any]:
+    cores = costs.cores_per_accelerator
+    estimates = {
+        "cpu_ms_per_sample": costs.cpu_ms,
+        "consumer_ms_per_sample": costs.consumer_ms,
+        "bound_samples_per_s": costs.bound,
+        "demand_share": costs.demand_share,
+        "delivered_mb_per_s": costs.delivered_mb_per_s,
+        "cores_per_accelerator": cores,
+    }
+    return {name: estimate and estimate.value for name, estimate in estimates.items()} | {
+        "demand": costs.demand and costs.demand.samples_per_s,
+        "demand_from": costs.demand and costs.demand.source,
+        "needed_mb_per_s": costs.needed_mb_per_s,
+        "cores_per_accelerator_low": cores and cores.low,
+        "cores_per_accelerator_high": cores and cores.high,
+    }
 
 
 def _parts(results: Results, configuration: Configuration) -> Iterator[dict[str, Any]]:

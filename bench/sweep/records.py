@@ -13,8 +13,9 @@ from typing import Any
 
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, WARNING_SEPARATOR, Metrics, TrialRow
-from loaderbench.results.folder import ResultFolder, describe_machine, replacing
+from loaderbench.results.folder import ResultFolder, describe_machine, replacing, write_json
 from loaderbench.results.load import folder_of_long_runs
+from loaderbench.settings import Demand
 from loaderbench.storage.secrets import scrub
 from loaderbench.sweep.plan import RunnablePlan, Trial
 from loaderbench.trial.job import Outcome
@@ -115,6 +116,18 @@ class ResumeState:
         for trial_id in self._attempts.pop((trial.command, trial.plan.config.id, trial.repeat), []):
             if trial_id != trial.id:
                 self.folder.remove(trial_id)
+
+
+def restate_demand(folder: ResultFolder, trials: Sequence[Trial], key: float | str | None) -> None:
+    """Give a newly typed demand to these configurations' stored trials, which are resumed and not run again."""
+    if not key:
+        return
+    demand, configs = Demand.of(key), {trial.plan.config.id for trial in trials}
+    cells = {"demand": demand.samples_per_s, "demand_from": demand.source}
+    for record in folder.records():
+        row = record["row"]
+        if row["config_id"] in configs and row | cells != row:
+            write_json(folder.path / "trials" / f"{row['trial_id']}.json", record | {"row": row | cells})
 
 
 def set_aside_superseded(folder: ResultFolder, trials: Sequence[Trial]) -> None:

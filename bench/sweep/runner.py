@@ -19,10 +19,10 @@ from loaderbench.errors import Unavailable, Unsupported
 from loaderbench.loaders.setup.environments import Installation
 from loaderbench.processes import can_list_quickly
 from loaderbench.ranks.communicator import Communicator
-from loaderbench.results.columns import CodedWarning
+from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.results.folder import gpu_names
 from loaderbench.results.grouping import group
-from loaderbench.settings import RunOptions
+from loaderbench.settings import FROM_STEP, Config, Demand, RunOptions
 from loaderbench.storage.stores import Link, StorageError, Stores
 from loaderbench.sweep.formats import ConversionFailed, Formats
 from loaderbench.sweep.plan import Plan, RefusedPlan, RunnablePlan, Trial, lack_of_memory
@@ -189,6 +189,8 @@ class Runner:
             self._add_link(outcome, ready.link, trial.plan, ready.data)
             note_unchecked(outcome, ready.data.samples.origin, trial.command)
         outcome.metrics |= {"heat": trial.round_id, "raced": trial.raced or None}
+        if demand := _demand(self.options, trial.plan.config, outcome.metrics):
+            outcome.metrics |= {"demand": demand.samples_per_s, "demand_from": demand.source}
         return outcome
 
     def _lack_of_gpus(self, plan: Plan) -> Outcome | None:
@@ -233,6 +235,18 @@ class Runner:
             if name in outcome.metrics:
                 outcome.metrics[name] = sum(one.metrics.get(name, 0) for one in everyone)
         return outcome
+
+
+def _demand(options: RunOptions, config: Config, metrics: Metrics) -> Demand | None:
+    """The one that was given, or else the samples/s at which one rank's step would never wait."""
+    if options.demand:
+        return Demand.of(options.demand)
+    step_ms = config.model.knobs.get("step_ms")
+    if config.model.name == "none" or step_ms == 0 or not metrics.get("utilization"):
+        return None
+    if step_ms and config.loader.name != "custom":  # a user's loader may ignore batch_size
+        return Demand(1000 * config.batch_size / step_ms, FROM_STEP)
+    return Demand(metrics["samples_per_s"] / config.ranks / metrics["utilization"], FROM_STEP)
 
 
 def _past_read_ahead(plan: Plan, outcome: Outcome) -> Plan | None:
