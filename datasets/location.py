@@ -347,7 +347,7 @@ class Origin:
     samples: int = 0
     unchecked: int = 0  # samples that were not decoded beforehand
     unconverted: int = 0  # checked samples that a copy would have converted
-    has_gaps: bool = False  # bad samples were left out
+    has_gaps: bool = False  # rows were left out: bad ones, or those of another split
     # Of Parquet:
     column: str = ""
     label_column: str | None = None

@@ -12,10 +12,10 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 from loaderbench.datasets.extras import require_extra
 from loaderbench.datasets.parallel import parallel_map
-from loaderbench.datasets.sources import parquet, splits
+from loaderbench.datasets.sources import parquet
 from loaderbench.datasets.sources.class_folders import LabelledFile, LabelledFiles
 from loaderbench.datasets.sources.labels import LabelledSource
-from loaderbench.datasets.sources.shard_files import ParquetColumns, ShardFiles, find_shards, label_value
+from loaderbench.datasets.sources.shard_files import ParquetColumns, ShardFiles, find_shards, label_value, rows_in_split
 from loaderbench.datasets.sources.source import (
     SUFFIXES,
     BadInput,
@@ -111,12 +111,8 @@ class MediaSource(LabelledSource):
         values = list(map(label_value, cells(columns.label))) if columns.label else [None] * len(places)
         classes, label_values = columns.classes(values)
         numbers = {value: label for label, value in enumerate(label_values)} or dict.fromkeys(values, 0)
-        notes, own = [columns.note(self.path, self.noun, bool(label_values))], list(range(len(places)))
-        if all(footer.kinds.get("split") == "scalar" for footer in footers.values()):
-            names = [splits.split_of_cell("split", cell) for cell in cells("split")]
-            chosen = splits.choose_values(split, set(names) - {""} or {split})
-            own = [at for at in own if names[at] in chosen] or own
-            notes.append(f"Found the split {' and '.join(sorted(chosen))} in {len(own):,} of {len(places):,} rows.")
+        notes = [columns.note(self.path, self.noun, bool(label_values))]
+        own = rows_in_split(tree, footers, split, notes)
         count = self.count_from(len(own), self.path, f"{self.noun}s")
         order = [own[at] for at in fair_order([numbers.get(values[at], -1) for at in own])]
         each = sum(sum(footer.nbytes[columns.payload]) for footer in footers.values()) // len(places)

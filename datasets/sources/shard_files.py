@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from loaderbench.datasets.sources import patterns, splits, tables
+from loaderbench.datasets.sources import parquet, patterns, splits, tables
 from loaderbench.datasets.sources.label_table import label_columns
 from loaderbench.datasets.sources.parquet import Footer
 from loaderbench.datasets.sources.source import SUFFIXES, UNLABELLED, hint_for, in_order
@@ -87,6 +87,25 @@ class ParquetColumns(NamedTuple):
     def note(self, path: str, noun: str, has_labels: bool) -> str:
         how = f"their labels from {self.label}" if has_labels else "no labels, so they are one class"
         return f"Read the {noun}s from the column {self.payload} of {path}, and {how}."
+
+
+def has_split_column(footers: dict[str, Footer]) -> bool:
+    return all(footer.kinds.get("split") == "scalar" for footer in footers.values())
+
+
+def rows_in_split(tree: Tree, footers: dict[str, Footer], split: str, notes: list[str]) -> list[int]:
+    """The numbers of the split's rows, counted through all files. Without a column of splits, those of all rows."""
+    every = list(range(sum(sum(footer.rows) for footer in footers.values())))
+    if not has_split_column(footers):
+        return every
+    cells = (parquet.cells(tree, path, "split", range(len(footer.rows))) for path, footer in footers.items())
+    names = [splits.split_of_cell("split", cell) for of_file in cells for cell in of_file]
+    if not any(names):
+        return every
+    chosen = splits.choose_values(split, set(names) - {""})
+    own = [row for row in every if names[row] in chosen]
+    notes.append(f"Found the split {' and '.join(sorted(chosen))} in {len(own):,} of {len(every):,} rows.")
+    return own
 
 
 def label_value(cell: Any) -> Any:

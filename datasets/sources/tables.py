@@ -180,10 +180,8 @@ def _open_text(tree: Tree, path: str, encoding: str | None, format: str, head_by
     if len(head) == head_bytes:  # no character of any encoding goes on after an even byte that is below "0"
         head = head[: next((end for end in range(len(head), 0, -2) if head[end - 1] < ord("0")), 0)]
     if not encoding:
-        encoding = encoding_of(head)
-        if encoding in _WESTERN and format.startswith("json"):  # JSON is Unicode, so such bytes are damage
-            encoding = "utf_8"
-        elif encoding in _WESTERN:
+        encoding = json.detect_encoding(head) if format.startswith("json") else encoding_of(head)  # JSON is Unicode
+        if encoding in _WESTERN:
             _require_western(path, head, is_document=format == "txt")
     # Bytes that do not fit come through as surrogates, so that the caller can name their line.
     with _open(tree, path) as stream, io.TextIOWrapper(stream, _without_mark(encoding), "surrogateescape") as text:

@@ -26,6 +26,7 @@ _FORMATS = tables.FORMATS | {".txt": "txt", ".bin": "bin", ".npy": "npy"}
 # Of several formats in a folder the first is read. A plain .json comes last, as it often only describes the data.
 _PRECEDENCE = ("parquet", "arrow", "jsonl", "json.gz", "csv", "txt", "bin", "npy", "json")
 _TURN_KEYS = ("content", "value", "text")  # of a chat's turn, in OpenAI's form and ShareGPT's, or of a part of one
+_MASK = "attention_mask"  # 0 where token ids were padded
 _ABSENT = object()  # the value of a field that a row lacks
 _PROBED_ROWS = 1000  # in which each field must occur
 _LLMC_MAGIC, _LLMC_HEADER_BYTES = (20240520).to_bytes(4, "little"), 1024  # llm.c's files of uint16
@@ -83,7 +84,7 @@ class Corpus(TextSource):
     def _rows(self, path: str) -> Iterator[TableRow]:
         fields = self._fields
         columns = [] if all(map(str.isdigit, fields)) else [*fields, *(name.partition(".")[0] for name in fields)]
-        return tables.read_rows(Disk(), path, columns, self.max_characters, self.encoding, also=["split"])
+        return tables.read_rows(Disk(), path, columns, self.max_characters, self.encoding, also=["split", _MASK])
 
     def _has_split_column(self, path: str) -> bool:
         return any(splits.split_in(_split_of(row)) for row in islice(self._rows(path), 1))
@@ -219,7 +220,8 @@ def _document(values: Mapping[str, Any], names: Sequence[str]) -> Document:
         tokens = np.array([id for part in lists for id in (part if isinstance(part, list) else [None])])
         if tokens.dtype.kind != "i" or tokens.min() < 0:
             raise ValueError(f"its {' or '.join(map(repr, names))} has values that are no token ids")
-        return tokens
+        mask = values.get(_MASK)
+        return tokens[np.flatnonzero(mask)] if isinstance(mask, list) and len(mask) == len(tokens) else tokens
     return "\n".join(_text(part, name) for name, part in zip(names, parts, strict=True)).encode()
 
 

@@ -72,3 +72,11 @@ def test_text_and_a_cut_file_are_named(root):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(UsageError, match="not a whole Parquet file"):
         read(root)
+
+
+@pytest.mark.parametrize("knobs", [{}, {"in_place": True}, {"in_place": True, "samples": 2}])
+def test_a_column_of_splits_keeps_training_and_test_images_apart(root, knobs):
+    columns = {"image": [image(n) for n in range(4)], "label": list("abcd"), "split": ["train", "Test"] * 2}
+    write_parquet(root / "all.parquet", columns)
+    assert class_names(read(root, **knobs)) == ["a", "c"]
+    assert class_names(read(root, "val", **knobs)) == ["b", "d"]

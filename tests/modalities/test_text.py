@@ -272,7 +272,6 @@ def test_splits_are_never_pooled(read, tmp_path, train, val):
         ("b.jsonl", b'{"text": NaN}', "line 1: its 'text' is null"),
         ("b.jsonl", b'{"body": "x"}', "line 1: it has no field 'text', only 'body'"),
         ("b.jsonl", b'{"text": "caf\xe9"}', "line 1: it is not UTF-8"),
-        ("b.jsonl", '{"text": "x"}'.encode("utf-16-le"), "b.jsonl: it is not UTF-8"),
         ("b.jsonl", b'[{"text": "x', "b.jsonl: item 1 is not JSON"),
         ("b.jsonl.gz", gzip.compress(lines("x"), mtime=0)[:12], "b.jsonl.gz: Compressed file ended"),
         ("b.jsonl", lines("x" * 300), r"line 1: .* limit of 100 characters \(dataset.max_characters\)"),
@@ -374,3 +373,8 @@ def test_the_text_is_never_held_whole(read, tmp_path, name, start, row, end):
 def test_random_text_has_a_long_tail(tmp_path):
     lengths = catalog.prepare("random_text", {"samples": 2000}, "train", tmp_path).manifest.columns["length"]
     assert np.percentile(lengths, [10, 50, 90]) == pytest.approx([95, 300, 950], rel=0.15)
+
+
+def test_the_padding_of_stored_token_ids_is_not_counted_as_tokens(read, tmp_path):
+    columns = {"input_ids": [[5, 6, 0], [0, 0, 7]], "attention_mask": [[1, 1, 0], [0, 0, 1]]}
+    assert tokens(read(write_parquet(tmp_path / "a.parquet", columns), field="input_ids")) == [[5, 6], [7]]

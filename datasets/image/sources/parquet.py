@@ -11,7 +11,14 @@ from loaderbench.datasets.image.sources.source import FoundImages, Original, Sto
 from loaderbench.datasets.location import Origin
 from loaderbench.datasets.sources import parquet
 from loaderbench.datasets.sources.parquet import Footer
-from loaderbench.datasets.sources.shard_files import ParquetColumns, ShardFiles, find_shards, label_value
+from loaderbench.datasets.sources.shard_files import (
+    ParquetColumns,
+    ShardFiles,
+    find_shards,
+    has_split_column,
+    label_value,
+    rows_in_split,
+)
 from loaderbench.datasets.sources.source import Recipe, shuffled
 from loaderbench.datasets.sources.tree import Tree
 from loaderbench.errors import UsageError
@@ -29,14 +36,16 @@ class Parquet(Stored):
 
     def recipe_from(self, tree: Tree, split: str) -> Recipe:
         shards = find_shards(tree, self.path, split, self.name, EXPECTED)
-        key = tree.state_of(shards.paths), self.settings, self.field, self.labels, self.in_place and shards.root
-        return Recipe(key, lambda: self.contents(tree, self._find(tree, shards)), shards.notes)
+        key = tree.state_of(shards.paths), self.settings, self.field, self.labels, self.in_place and shards.root, split
+        return Recipe(key, lambda: self.contents(tree, self._find(tree, shards, split)), shards.notes)
 
-    def _find(self, tree: Tree, shards: ShardFiles) -> FoundImages:
+    def _find(self, tree: Tree, shards: ShardFiles, split: str) -> FoundImages:
         wanted = self.wanted_of_shards(tree)
         footers = _footers(tree, shards.paths, wanted)
         if not footers:
             raise UsageError(f"There is no row in {self.path}: {EXPECTED}.")
+        if wanted and has_split_column(footers):  # the split's rows may lie anywhere
+            wanted, footers = None, _footers(tree, shards.paths, None)
         columns = ParquetColumns.of(footers, "image", self.field, self.labels, "dataset.labels")
         groups = _row_groups(footers, wanted)
         rows = list(islice(_rows(tree, footers, groups, columns.payload, columns.label), wanted))
@@ -50,6 +59,8 @@ class Parquet(Stored):
             originals.append(Original(f"row {position + 1}", nbytes, label, None, None, problem, shard, position))
 
         notes = [columns.note(self.path, "image", bool(label_column))]
+        if not wanted:
+            originals = [originals[row] for row in rows_in_split(tree, footers, split, notes)]
         if wanted:
             notes.append(f"The sample is from {sum(map(len, groups.values())):,} row groups, chosen at random.")
         origin = Origin(
@@ -60,6 +71,7 @@ class Parquet(Stored):
             column=columns.payload,
             label_column=label_column,
             label_values=label_values,
+            has_gaps=len(originals) < len(rows),
             row_groups=[footers[path].rows for path in groups],
         )
         return FoundImages(origin, classes, originals, notes)

@@ -281,7 +281,7 @@ class Stored(Originals):
                 "PNG. In place they are not converted, so decoders may differ on them, or refuse them."
             )
         columns = _columns(originals, origin, [checked.get(one.identity) for one in originals])
-        has_gaps = self.skip_bad and len(originals) < len(found.originals)
+        has_gaps = origin.has_gaps or (self.skip_bad and len(originals) < len(found.originals))
         unchecked = len(originals) - len(checked)
         origin = replace(
             origin, samples=len(originals), unchecked=unchecked, unconverted=unconverted, has_gaps=has_gaps
