@@ -1,12 +1,13 @@
 """SPDL: a pipeline of threads over the prepared files."""
 
+import subprocess
+import sys
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from loaderbench.errors import Unavailable
 from loaderbench.loaders.adapter import Adapter, Keys, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.epochs import GeneratorLoader
 from loaderbench.loaders.shared.own_operators import may_default_to_own_decoder
@@ -32,8 +33,6 @@ class Spdl(Adapter):
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         if spec.work.decoder == "native":
-            if not _has_ffmpeg():
-                raise Unavailable("spdl.io needs FFmpeg's libraries: install ffmpeg, from apt or conda-forge.")
             from loaderbench.loaders.spdl.decoder import with_own_decoder
 
             spec = replace(spec, work=with_own_decoder(spec.of_images()))
@@ -45,14 +44,9 @@ class Spdl(Adapter):
 
 @cache
 def _has_ffmpeg() -> bool:
-    """Whether SPDL can load FFmpeg's libraries. Asking does not import torch."""
-    try:
-        from spdl.io.utils import get_ffmpeg_versions
-
-        get_ffmpeg_versions()
-    except (ImportError, RuntimeError):
-        return False
-    return True
+    """Asked in another process, since loading SPDL's extension takes over this one's signal handlers."""
+    probe = [sys.executable, "-P", "-c", "from spdl.io.utils import get_ffmpeg_versions; get_ffmpeg_versions()"]
+    return subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
 def _epoch(spec: LoaderSpec, files: PlainFiles, sampler: EpochSampler) -> Generator[Any, None, None]:

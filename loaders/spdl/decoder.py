@@ -1,14 +1,17 @@
 """`spdl.io`: FFmpeg decodes, crops and scales each image in one call, without the GIL."""
 
+import signal
+import threading
 from dataclasses import dataclass, fields
 
 import spdl.io
+from spdl.io.utils import get_ffmpeg_versions
 
 from loaderbench.datasets.image.decoders import Picture
 from loaderbench.datasets.image.geometry import Crop, Size
 from loaderbench.datasets.image.record import Boxes
 from loaderbench.datasets.image.work import ImageWork
-from loaderbench.errors import Unsupported
+from loaderbench.errors import Unavailable, Unsupported
 from loaderbench.loaders.adapter import ImageSpec
 
 # The pixels that one chroma sample of a JPEG covers, across and down.
@@ -50,5 +53,17 @@ def _at_full_chroma(crop: str, stored: Size, across: int, down: int) -> str:
 def with_own_decoder(spec: ImageSpec) -> SpdlWork:
     if spec.work.factory:
         raise Unsupported("spdl.io crops and scales as it decodes, so it cannot apply a custom transform.")
+    _load_ffmpeg()
     shared = {field.name: getattr(spec.work, field.name) for field in fields(spec.work)}
     return SpdlWork(**shared, upsample_chroma=spec.knobs["upsample_chroma"] is not False)
+
+
+def _load_ffmpeg() -> None:
+    try:
+        get_ffmpeg_versions()
+    except RuntimeError:
+        raise Unavailable("spdl.io needs FFmpeg's libraries: install ffmpeg, from apt or conda-forge.") from None
+    # SPDL's logger has now taken over SIGTERM, on which a training script may save its checkpoint.
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

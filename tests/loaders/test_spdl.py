@@ -1,4 +1,5 @@
 import io
+import signal
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from libraries import require
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.loaders import spdl
-from specs import written
+from specs import ids, written
 
 
 @pytest.fixture
@@ -62,3 +63,17 @@ def with_and_without_upsampling(root):
 def test_its_decoder_gives_the_shared_works_pixels(with_ffmpeg, within, tmp_path):
     upsampled, stock = within("spdl")(with_and_without_upsampling, tmp_path)
     assert upsampled < 2 < 10 < stock
+
+
+def signals_caught_after_an_epoch(root):
+    caught = []
+    signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
+    spec = written("spdl", root, workers=2)
+    assert spdl._has_ffmpeg()
+    assert len(ids(spdl.Spdl().open(replace(spec, work=replace(spec.work, decoder="native"))))) == 23
+    signal.raise_signal(signal.SIGTERM)
+    return caught
+
+
+def test_a_scripts_handler_of_sigterm_still_runs(with_ffmpeg, within, tmp_path):
+    assert within("spdl")(signals_caught_after_an_epoch, tmp_path) == [signal.SIGTERM]
