@@ -181,7 +181,6 @@ class Adapter(ABC):
         supports: What it can do.
         format: A name for what `write` writes. Change it when the layout changes, so that old copies are not read.
         format_knobs: The knobs that `write` reads. Each set of their values gets its own copy.
-        order_knobs: Further knobs that change the order of the samples, and so what a checkpoint means.
         positive_knobs: The knobs that cannot be 0, beside `prefetch` and `shard_size`.
         knobs: The defaults of an adapter from another package. Those of ours are in conf/loader/.
     """
@@ -190,7 +189,6 @@ class Adapter(ABC):
     supports: ClassVar[Support]
     format: ClassVar[str] = PLAIN_FILES
     format_knobs: ClassVar[tuple[str, ...]] = ()
-    order_knobs: ClassVar[tuple[str, ...]] = ()
     positive_knobs: ClassVar[tuple[str, ...]] = ()
     knobs: ClassVar[Knobs] = {}
 

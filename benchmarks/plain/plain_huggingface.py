@@ -22,7 +22,9 @@ def make(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) 
 
 def stream(folder: Path, batch_size: int, workers: int, size: int, scratch: Path) -> Callable[[int], Iterable[Any]]:
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # or each epoch would end in a sleep of 5 s
-    dataset = datasets.load_dataset("parquet", data_files=f"{folder}/*.parquet", split="train", streaming=True).reshard()
+    dataset = datasets.load_dataset(
+        "parquet", data_files=f"{folder}/*.parquet", split="train", streaming=True
+    ).reshard()
     dataset = dataset.cast_column("image", datasets.Image()).shuffle(seed=0, buffer_size=1000)
     dataset = dataset.map(lambda example: {"image": transform(example["image"])})
     loader = DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=True)

@@ -33,7 +33,6 @@ class HuggingFace(ShardedAdapter):
     )
     supports = Support(filter="query", resume="exact", in_place="parquet")
     positive_knobs = ("row_group_size", "shuffle_buffer", "interleave")
-    order_knobs = ("streaming", "reshard", "shuffle_buffer", "interleave")
     format = "huggingface"
     format_knobs = ("shard_size", "row_group_size")
 

@@ -26,7 +26,6 @@ class LitData(ShardedAdapter):
     )
     supports = Support(filter="index", resume="lossy", optimisations=("decoder=native",), caches_downloads=True)
     positive_knobs = ("max_pre_download",)
-    order_knobs = ("item_shuffle_window",)
     format = "litdata-2"
 
     def normalise(self, keys: Keys) -> Keys:

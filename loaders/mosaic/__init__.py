@@ -33,7 +33,6 @@ class Mosaic(ShardedAdapter):
     )
     supports = Support(filter="index", resume="exact", caches_downloads=True)
     positive_knobs = ("shuffle_buffer", "predownload")
-    order_knobs = ("shuffle_algo", "shuffle_buffer")
     format = "mds-2"
 
     def check(self, knobs: Knobs) -> None:
