@@ -276,7 +276,7 @@ def _in_place(spec: LoaderSpec, load: Callable[..., Any]) -> Any:
     assert origin is not None
     if spec.classes is not None and spec.subset is None and origin.label_column:
         if origin.has_gaps:
-            raise Unsupported("In place, its filter cannot leave out bad rows as well: leave out dataset.skip_bad.")
+            raise Unsupported("In place, its filter cannot also leave out bad rows or another split: make a copy.")
         filters = [(origin.label_column, "in", [origin.label_values[label] for label in spec.classes])]
     urls = [glob.escape(spec.location.url(key)) for key in spec.files]
     source = load(data_files=urls, columns=[origin.column, *filter(None, [origin.label_column])], filters=filters)
