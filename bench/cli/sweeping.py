@@ -1,11 +1,12 @@
 """What `run`, `verify` and `prepare` do with their arguments, in steps that `diagnose` and `tune` take too."""
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import yaml
 
@@ -30,12 +31,23 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class Stage(NamedTuple):
+    """The sweep that was typed, or a preset that `then` has follow it."""
+
+    configs: list[Config]
+    options: RunOptions
+
+
 def sweep(command: str, arguments: Arguments) -> int:
     groups = arguments.groups
     overrides = ["repeats=1", *arguments.overrides] if command == "verify" else arguments.overrides
     launcher = launcher_for(arguments.hydra_overrides, groups)
-    configs, options = expand(overrides, arguments.multirun, groups)
-    configs = for_verifying(configs) if command == "verify" else sized_for_windows(configs)
+    stages = stages_of(overrides, arguments.multirun, groups)
+    if command == "verify":  # an audit does not depend on the timing, so the stages may share configurations
+        stages = [Stage(for_verifying(_configs_of(stages)), stages[0].options)]
+    else:
+        stages = [Stage(sized_for_windows(configs), options) for configs, options in stages]
+    configs, options = _configs_of(stages), stages[0].options
     if arguments.show:
         return show(configs, options, arguments)
     if launcher is None and command != "prepare":
@@ -46,19 +58,24 @@ def sweep(command: str, arguments: Arguments) -> int:
             logging.getLogger("loaderbench").setLevel(logging.ERROR)
         if command == "prepare":
             return _prepare(running, running.plan(configs))
-        if command == "run":
-            log.info("%s", forecast(configs, options))
+        for number, stage in enumerate(stages if command == "run" else ()):
+            log.info("%s%s", "Then: " * bool(number), forecast(*stage))
         if launcher is None:
             running.warm_up()
-        plans = running.plan(configs)
+        plans = [running.plan(stage.configs) for stage in stages]  # so bad data is refused before any trial
 
         def measure(folder: ResultFolder) -> list[TrialRow]:
             if command == "verify":
-                trials = in_rounds(command, plans, options.repeats or 1)
+                trials = in_rounds(command, plans[0], options.repeats or 1)
                 return running.run([replace(trial, audits_resume=True) for trial in trials], folder, launcher)
-            race = Race(plans, running, folder, launcher)
-            race.run()
-            return race.rows + race.long_runs
+            rows, spare_s = list[TrialRow](), 0.0
+            for stage, own in zip(stages, plans, strict=True):
+                race = Race(own, running, folder, launcher, options=stage.options)
+                spare_s = race.run(spare_s)
+                rows += race.rows + race.long_runs
+                if stage.options.then and is_lead:
+                    _show_decision(folder, stage.options.then)
+            return rows
 
         if not is_lead:
             measure(ResultFolder(Path()))
@@ -67,6 +84,33 @@ def sweep(command: str, arguments: Arguments) -> int:
             rows = measure(folder)
     finish(folder)
     return exit_status(rows)
+
+
+def stages_of(overrides: Sequence[str], multirun: bool, groups: Groups) -> list[Stage]:
+    """A preset that follows gets the same typed keys."""
+    stages = [Stage(*expand(overrides, multirun, groups))]
+    typed = [one for one in overrides if one.partition("=")[0].strip("+~ ") not in ("experiment", "then")]
+    followed = []
+    while preset := stages[-1].options.then:
+        if preset in followed:
+            raise UsageError(f"then={preset} leads back to itself: end the last preset with then=null.")
+        followed.append(preset)
+        stages.append(Stage(*expand([f"experiment={preset}", *typed], multirun, groups)))
+    return stages
+
+
+def _configs_of(stages: Sequence[Stage]) -> list[Config]:
+    return list({config.id: config for stage in stages for config in stage.configs}.values())
+
+
+def _show_decision(folder: ResultFolder, following: str) -> None:
+    from loaderbench.report import terminal
+    from loaderbench.report.overview import Overview
+    from loaderbench.results.load import read_results
+
+    terminal.show(terminal.ranking_text(Overview.of(read_results([folder.path]))))
+    sys.stdout.flush()  # or a pipe would hold it back until the end
+    log.info("Going on with experiment=%s. Ctrl-C keeps what has been measured.", following)
 
 
 def show(configs: Sequence[Config], options: RunOptions, arguments: Arguments) -> int:

@@ -1,30 +1,17 @@
-# Every axis once, within five minutes on two cores: a race of four loaders, then one change at a time.
-# A race needs about six rounds for a verdict, so each further configuration here makes one less likely.
+# `make bench`: four libraries race on photograph-like images, from local disk and from MinIO. The other axes follow.
+# Sized for two cores and 2 GB of disk, which holds three formats twice over.
 common:
-  dataset: random
-  dataset.samples: 16000
-  dataset.image_size: 64
-  loader: pytorch
+  dataset: random_photos
+  dataset.samples: 2800
+  transform: imagenet
+  loader: pytorch,torchdata,webdataset,deeplake
+  loader.shuffle_buffer: 100  # WebDataset's usual 1,000 a worker would hold most of this data
   batch_size: 32
+  demand: mlperf_resnet50_h100
   protocol.seconds: 1
-  protocol.confirm_s: 4
+  protocol.confirm_s: 3
   repeats: auto
-  budget_s: 210
+  budget_s: 130
+  then: axes
 grids:
-  - loader: pytorch,torchdata,webdataset,deeplake
-  - batch_size: 8
-  - loader: pytorch,webdataset
-    filter: "[0,1,2,3,4,5,6,7]"
-  # In a workload of its own: on two cores workers=0 can be fastest, which would favour the one loader that tried it.
-  - model: emulated
-    model.step_ms: 10
-    workers: 0,2
-  - model: emulated
-    model.step_ms: 10
-    gpus: 0
-    ranks: 1,2
-    workers: 0
-  - dataset.samples: 1000
-    storage: local,minio
-    protocol: epochs
-    protocol.epochs: 1
+  - storage: local,minio
