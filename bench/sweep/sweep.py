@@ -69,6 +69,7 @@ class Sweep:
             raise UsageError("The hosts plan different trials: they need the same command, data and library versions.")
         if self.sweeps.rank == 0:
             set_aside_superseded(folder, trials)
+            records.restate_demand(folder, trials, self.options.demand)
         earlier = ResumeState(folder) if self.sweeps.rank == 0 else None
         finished = self.sweeps.broadcast(set(earlier.finished) if earlier else set())
         pending = [trial for trial in trials if trial.id not in finished]

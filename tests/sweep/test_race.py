@@ -1,9 +1,11 @@
 import pytest
 
 from commands import OWN_CODE, own, rows_of
+from loaderbench.cli.sweeping import stages_of
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
-from loaderbench.sweep.plan import sized_for_windows, trial_of
+from loaderbench.errors import UsageError
+from loaderbench.sweep.plan import _queue, sized_for_windows, trial_of
 
 BRIEF = "gpus=0 batch_size=2 protocol.seconds=0.1 out=out"
 
@@ -49,6 +51,38 @@ def test_a_race_stops_at_its_budget_and_the_same_command_races_on(command, tmp_p
 def test_candidates_follow_a_loader_that_turns_out_to_have_no_room_for_a_window(command, tmp_path):
     command(f"run -m {own('short_and_unsized')},{OWN_CODE}:healthy_for_long {BRIEF} repeats=2")
     assert [row["timed_as"] for row in rows_of(tmp_path / "out")] == ["epochs"] * 4
+
+
+def test_a_preset_follows_the_answer_in_whole_rounds_within_what_is_left_of_the_budget(command, tmp_path):
+    (tmp_path / "own" / "experiment").mkdir(parents=True)
+    (tmp_path / "own" / "experiment" / "next.yaml").write_text('common: {seed: "1,2", repeats: 9, budget_s: 0.1}\n')
+    (tmp_path / "own" / "experiment" / "first.yaml").write_text("common: {repeats: 1, then: next}\n")
+    done = command(f"run -cd own experiment=first {own('sleeps')} workers=0 {BRIEF} protocol.confirm_s=0")
+    rows = rows_of(tmp_path / "out")
+    assert sorted(row["seed"] + row["repeat"] for row in rows) == ["00", "10", "11", "20", "21"]
+    assert len({row["heat"] for row in rows}) == 3
+    assert not any(row["raced"] for row in rows)
+    assert done.stdout.index("1 trial of") < done.stdout.index("5 trials of")
+
+
+def test_then_can_be_typed_away_and_cannot_loop(tmp_path):
+    assert len(stages_of(["experiment=quick", "then=null"], False, Groups())) == 1
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "again.yaml").write_text("common: {then: again}\n")
+    with pytest.raises(UsageError, match="leads back to itself"):
+        stages_of(["experiment=again"], False, Groups(tmp_path))
+
+
+@pytest.mark.parametrize("has_gpus", [False, True])
+def test_make_bench_keeps_its_race_apart_and_has_room_for_every_window(has_gpus):
+    groups = Groups()
+    groups.has_gpus = has_gpus
+    race, axes = stages_of(["experiment=quick"], False, groups)
+    assert not {config.id for config in race.configs} & {config.id for config in axes.configs}
+    assert len({str(config.dataset) for config in race.configs + axes.configs}) == 1
+    for config in race.configs + axes.configs:
+        kept = config.dataset.knobs["samples"] // (1 if config.filter == "none" else 2)
+        assert _queue(config).epoch_batches * config.batch_size * config.ranks <= kept
 
 
 def configs_of(keys):

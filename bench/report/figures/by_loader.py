@@ -1,6 +1,7 @@
 """The figures that set the loaders of one workload side by side."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -9,21 +10,25 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from loaderbench.formatting import amount, factor, percent_change
-from loaderbench.report.figures.by_axis import INTERVALS, MOST_SERIES, speed_label
+from loaderbench.formatting import amount, bounds, counted, factor, percent_change
+from loaderbench.report.figures.by_axis import speed_label
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
-from loaderbench.report.figures.plots import Mark, PlotSeries, bars, beside, points, row_height, rows, stacks
+from loaderbench.report.figures.panels import MOST_SERIES
+from loaderbench.report.figures.plots import Mark, PlotSeries, Threshold, bars, beside, points, row_height, rows, stacks
+from loaderbench.report.figures.titles import method, span
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.ranking import Ranking
 from loaderbench.report.safety import safety_rows
 from loaderbench.results.columns import TrialRow
+from loaderbench.results.costs import Costs, demand_words
 from loaderbench.results.grouping import BY_PROTOCOL, Configuration, Pair, group
 from loaderbench.results.load import Results
 from loaderbench.results.naming import ConfigNames
 from loaderbench.results.statistics import Interval, LogStats, rank_correlation
 
 _PARTS = {"start-up": "init_s", "first batch": "first_batch_s", "waiting": "total_wait_s", "step": "total_step_s"}
-_BINS = 240
+_BINS = 240  # strokes across a row of waits
+INTERVALS = "Geometric means; lines are 95% intervals where there are repeats, and may run off the axis."
 
 
 def ranked_speeds(ranking: Ranking) -> Chart:
@@ -47,6 +52,34 @@ def ranked_speeds(ranking: Ranking) -> Chart:
         note,
         bars(series, [""], speed_label(ranking.entries[0].configuration.keys)),
     )
+
+
+def cores_per_accelerator(ranking: Ranking, results: Results) -> Chart | None:
+    def marks(configuration: Configuration) -> dict[str, Mark]:
+        costs = Costs.of(configuration)
+        if not (cores := costs.cores_per_accelerator):
+            return {}
+        text = amount(cores.value) + (f" ({bounds(cores)})" if bounds(cores) else "")
+        return {"": Mark(cores, text + (f"\nat most {amount(costs.bound.value)}/s" if costs.bound else ""))}
+
+    first = ranking.entries[0].configuration
+    if not (demand := Costs.of(first).demand) or not (series := _series(ranking, marks)):
+        return None
+    needed = sorted(mark.value.value for one in series for mark in one.marks.values() if mark.value)
+    title = f"Each accelerator needs {span([f'{cores:,.1f}' for cores in needed])} cores for loading"
+    threshold = None
+    if here := results.machines.get(first.keys.get("machine_id", ""), {}).get("usable_cores"):
+        title, threshold = f"{title}; this host has {here}", Threshold(here, f"this host's {counted(here, 'core')}")
+    note = method([entry.configuration for entry in ranking.entries])
+    note += " “At most”: with any number of workers."
+    chart = _chart(
+        title,
+        ranking,
+        series,
+        note,
+        bars(series, [""], "Cores for each accelerator (the demand × a sample's CPU time)", threshold),
+    )
+    return replace(chart, fixed=f"For {demand_words(demand)}. {chart.fixed}")
 
 
 def first_and_later_epochs(ranking: Ranking) -> Chart | None:

@@ -32,7 +32,10 @@ STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "loaderbench",
 }
-_WIDTH, _EDGE, _DPI = 6.0, 0.15, 150  # inches, inches, dots
+_WIDTH, _EDGE = 6.0, 0.15  # inches
+_SLIDE = (7.04, 3.96)  # 16:9. On a slide of the usual 13.3 inches, its 9-point type is 17 points high
+_DPI = 150
+_BOLD = 1.15  # bold type is this much wider
 _RULER: RendererBase = RendererAgg(1, 1, _DPI)  # type: ignore[no-untyped-call]
 
 
@@ -40,6 +43,7 @@ _RULER: RendererBase = RendererAgg(1, 1, _DPI)  # type: ignore[no-untyped-call]
 class Plot:
     height: float  # of the axes, in inches
     draw: Callable[[Axes, Palette], Sequence[Artist]]  # returns the legend's entries
+    least_height: float = 0.0  # on a slide, where the axes get the room that the text leaves
 
 
 @dataclass(frozen=True)
@@ -48,35 +52,38 @@ class Chart:
     fixed: str  # what all of its marks have in common
     note: str
     plot: Plot
+    is_slide: bool = False
 
 
 def render(chart: Chart, palette: Palette) -> Figure:
     """Call it, and save the figure, with STYLE in force."""
-    figure = Figure(figsize=(_WIDTH, 4), dpi=_DPI)
+    width = _SLIDE[0] if chart.is_slide else _WIDTH
+    figure = Figure(figsize=(width, 4), dpi=_DPI)
     FigureCanvasAgg(figure)
     axes = figure.add_axes((0.2, 0.2, 0.6, chart.plot.height / 4))
     entries = chart.plot.draw(axes, palette)
 
     def place(text: str, size: float, **style: Any) -> Artist:
-        lines = fitted(text, _WIDTH - 2 * _EDGE - (0.6 if "weight" in style else 0), size)
+        lines = fitted(text, (width - 2 * _EDGE) / (_BOLD if "weight" in style else 1), size)
         return figure.text(0, 0, lines, size=size, va="top", transform=figure.dpi_scale_trans, **style)
 
-    above = [place(chart.title, 11, weight="bold"), place(chart.fixed, 8.5, color=GREY)]
-    below = [*_legend(figure, entries), place(chart.note, 8, color=GREY)]
+    above = [place(chart.title, 12 if chart.is_slide else 11, weight="bold"), place(chart.fixed, 8, color=GREY)]
+    below = [*_legend(figure, entries, width), place(chart.note, 8, color=GREY)]
     inner, outer = axes.get_window_extent(), axes.get_tightbbox()
     assert outer is not None
     left, right = (inner.x0 - outer.x0) / _DPI + _EDGE, (outer.x1 - inner.x1) / _DPI + _EDGE + 0.1
     over, under = (outer.y1 - inner.y1) / _DPI + 0.06, (inner.y0 - outer.y0) / _DPI
     heights = {part: part.get_window_extent().height / _DPI + 0.07 for part in (*above, *below)}
-    heights[axes] = over + chart.plot.height + under + 0.1
-    total = sum(heights.values()) + 2 * _EDGE
-    figure.set_size_inches(_WIDTH, total)
+    frame = sum(heights.values()) + over + under + 0.1 + 2 * _EDGE
+    height = max(_SLIDE[1] - frame, chart.plot.least_height) if chart.is_slide else chart.plot.height
+    heights[axes], total = over + height + under + 0.1, frame + height
+    figure.set_size_inches(width, total)
 
     top = total - _EDGE
     for part in (*above, axes, *below):
         if part is axes:
-            bottom = top - over - chart.plot.height
-            axes.set_position((left / _WIDTH, bottom / total, 1 - (left + right) / _WIDTH, chart.plot.height / total))
+            bottom = top - over - height
+            axes.set_position((left / width, bottom / total, 1 - (left + right) / width, height / total))
         elif part in figure.legends:
             figure.legends[0].set_bbox_to_anchor((_EDGE, top), transform=figure.dpi_scale_trans)
         else:
@@ -106,11 +113,11 @@ def _width(line: str, size: float) -> float:
     return _RULER.get_text_width_height_descent(line, FontProperties(size=size), False)[0] / _DPI
 
 
-def _legend(figure: Figure, entries: Sequence[Artist]) -> list[Artist]:
+def _legend(figure: Figure, entries: Sequence[Artist], width: float) -> list[Artist]:
     if not entries:
         return []
-    labels = [fitted(str(entry.get_label()), _WIDTH - 1, 8.5, most_lines=2) for entry in entries]
+    labels = [fitted(str(entry.get_label()), width - 1, 8.5, most_lines=2) for entry in entries]
     column = _widest((line for label in labels for line in label.splitlines()), 8.5) + 0.5
-    columns = max(1, min(len(labels), int((_WIDTH - 2 * _EDGE) / column)))
+    columns = max(1, min(len(labels), int((width - 2 * _EDGE) / column)))
     layout: dict[str, Any] = {"borderaxespad": 0, "borderpad": 0, "columnspacing": 1.2, "handletextpad": 0.5}
     return [figure.legend(entries, labels, loc="upper left", ncols=columns, frameon=False, fontsize=8.5, **layout)]

@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -13,8 +13,8 @@ from pathlib import Path
 import matplotlib.style
 
 from loaderbench.report.figures import by_axis, by_loader
-from loaderbench.report.figures.by_axis import Panel, by_variety, panels
 from loaderbench.report.figures.canvas import STYLE, Chart, render
+from loaderbench.report.figures.panels import Panel, by_variety, panels
 from loaderbench.report.palette import Palette
 from loaderbench.report.ranking import Ranking
 from loaderbench.results.folder import replacing
@@ -35,6 +35,12 @@ from loaderbench.results.naming import ConfigNames
 
 log = logging.getLogger(__name__)
 
+# The figures that are made for a slide, in the order in which they are shown. All others are working figures.
+HEADLINE = (
+    *("cores_per_accelerator", "speed_by_batch_size", "speed_by_workers", "speed_by_ranks"),
+    *("speed_by_model", "speed_by_filter", "time_by_storage"),
+)
+_SLIDE_DPI = 200
 _MOST_FIGURES = 24  # more would be slow to draw and to read
 _MANY_TRIALS = 5000  # with more, the tables are slow to write, so fewer figures are drawn
 _MOST_PANELS = 9  # of one kind
@@ -77,18 +83,25 @@ def choose_charts(
         return _first(_MOST_PANELS + 1, (make(panel, names) for panel in cut(axis)))
 
     def across(make: Callable[[Ranking], Chart | None], most: int = 1) -> list[Chart]:
-        return _first(most, map(make, workloads))
+        """Of the first workload that allows it, and of further ones that have loaders to compare."""
+        made = ((ranking, chart) for ranking in workloads if (chart := make(ranking)))
+        return _first(
+            most, (chart for number, (ranking, chart) in enumerate(made) if not number or ranking.entries[1:])
+        )
 
     workloads = by_variety(ranked, lambda ranking: ranking.entries[0].configuration.keys, lambda r: len(r.entries))
+    workloads.sort(key=lambda ranking: ranking is not ranked[0])  # the main one is what the decision is about
     charts = {
+        "cores_per_accelerator": across(partial(by_loader.cores_per_accelerator, results=results)),
         "speed_by_batch_size": along(("batch_size",), by_axis.speed_by_batch_size),
         "speed_by_workers": along(("workers",), by_axis.speed_by_workers),
-        "speed_up_by_ranks": along(BY_RANKS.keys, by_axis.speed_up),
-        "efficiency_by_ranks": along(BY_RANKS.keys, by_axis.efficiency),
+        "speed_by_ranks": along(BY_RANKS.keys, by_axis.speed_by_ranks),
         "speed_by_model": along(BY_MODEL.keys, by_axis.with_and_without_model),
         "speed_by_filter": along(BY_FILTER.keys, by_axis.filtered_and_unfiltered),
-        "speed_by_padding": along(BY_PADDING.keys, by_axis.padded_bucketed_and_packed),
         "time_by_storage": along(BY_STORAGE.keys, by_axis.time_by_storage),
+        "speed_up_by_ranks": along(BY_RANKS.keys, by_axis.speed_up),
+        "efficiency_by_ranks": along(BY_RANKS.keys, by_axis.efficiency),
+        "speed_by_padding": along(BY_PADDING.keys, by_axis.padded_bucketed_and_packed),
         "first_and_later_epochs": across(by_loader.first_and_later_epochs, most=3),
         "validation_time_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_time),
         "padding_by_sharding": along(by_axis.BY_SHARDING.keys, by_axis.validation_padding),
@@ -100,6 +113,7 @@ def choose_charts(
         "speed_against_shuffle": across(partial(by_loader.speed_against_shuffle, found=found, names=names)),
         "cutoff_against_epochs": _first(_MOST_PANELS + 1, _cutoffs(found, names)),
     }
+    charts |= {kind: [replace(chart, is_slide=True) for chart in charts[kind]] for kind in HEADLINE}
     most = _MOST_FIGURES if len(results.rows) <= _MANY_TRIALS else len(charts)
     turns = [kind for turn in range(_MOST_PANELS) for kind in charts if turn < len(charts[kind])][:most]
     chosen = {kind: of_kind[: turns.count(kind)] for kind, of_kind in charts.items()}
@@ -120,7 +134,8 @@ def _first(count: int, charts: Iterable[Chart | None]) -> list[Chart]:
 def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> SavedFigure:
     figure, svg = render(chart, palette), io.BytesIO()
     with replacing(folder / f"{name}.png") as temporary:
-        figure.savefig(temporary, format="png", pil_kwargs={"compress_level": 3})
+        dpi = _SLIDE_DPI if chart.is_slide else figure.dpi
+        figure.savefig(temporary, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     with replacing(folder / f"{name}.svg") as temporary:
         temporary.write_bytes(svg.getvalue())

@@ -19,6 +19,8 @@ from loaderbench.results.statistics import Interval
 
 _FILLS = ((1.0, ""), (0.4, ""), (0.12, "////"), (0.12, "||||"), (0.12, "xxx"), (0.0, ""))  # strength, hatch
 MOST_VARIANTS = len(_FILLS)
+_ALERT = "#c0262d"
+_FARTHEST = 20  # a threshold beyond this multiple of the bars would leave them too short to read
 _REACH = 1.5  # an axis ends at this multiple of the largest value, so one wide interval cannot flatten the rest
 
 
@@ -35,6 +37,14 @@ class PlotSeries:
     loader: str  # its key in the palette
     label: str
     marks: Mapping[Any, Mark]  # by x: a number for lines, a variant's name for bars, an Interval for points
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A line across the bars, such as the demand."""
+
+    value: float
+    label: str
 
 
 def lines(series: Sequence[PlotSeries], x_label: str, y_label: str, ideal: Mapping[float, float] | None = None) -> Plot:
@@ -63,7 +73,7 @@ def lines(series: Sequence[PlotSeries], x_label: str, y_label: str, ideal: Mappi
         _scale(axes.yaxis, y_label)
         return entries
 
-    return Plot(2.8, draw)
+    return Plot(2.8, draw, least_height=1.5)
 
 
 def points(series: Sequence[PlotSeries], x_label: str, y_label: str, diagonal: str = "") -> Plot:
@@ -86,7 +96,9 @@ def points(series: Sequence[PlotSeries], x_label: str, y_label: str, diagonal: s
     return Plot(2.8, draw)
 
 
-def bars(series: Sequence[PlotSeries], variants: Sequence[str], x_label: str) -> Plot:
+def bars(
+    series: Sequence[PlotSeries], variants: Sequence[str], x_label: str, threshold: Threshold | None = None
+) -> Plot:
     """A group of bars for each series, with each mark's text in a column on the right."""
     step = 1 / (len(variants) + 0.6)
 
@@ -105,10 +117,18 @@ def bars(series: Sequence[PlotSeries], variants: Sequence[str], x_label: str) ->
                     where = axes.get_yaxis_transform()
                     axes.text(0.01, y, f"× {mark.text}", size=8, color=GREY, va="center", transform=where)
         _whiskers(axes, ends, INK, upright=False)
-        rows(axes, series, x_label, _end(_values(series)))
-        return [Patch(label=variant, **_fill(GREY, number)) for number, variant in enumerate(variants) if variant]
+        entries: list[Artist] = [Patch(label=name, **_fill(GREY, at)) for at, name in enumerate(variants) if name]
+        end = _end(_values(series))
+        if threshold and threshold.value > _FARTHEST * end:
+            entries.append(Line2D([], [], linestyle="", label=f"{threshold.label}, far off the axis"))
+        elif threshold:
+            end = max(end, 1.04 * threshold.value)
+            entries.append(axes.axvline(threshold.value, color=_ALERT, linestyle="--", label=threshold.label))
+        rows(axes, series, x_label, end)
+        return entries
 
-    return Plot(max(len(series) * max(0.15 / step, row_height(series)), 0.7), draw)
+    height = max(len(series) * max(0.15 / step, row_height(series)), 0.7)
+    return Plot(height, draw, least_height=height)
 
 
 def stacks(series: Sequence[PlotSeries], parts: Sequence[str], x_label: str) -> Plot:
