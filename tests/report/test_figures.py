@@ -94,7 +94,8 @@ def test_workloads_with_several_loaders_get_a_figure_each(tmp_path):
 
 def test_no_kind_has_two_figures_of_one_row_each(tmp_path):
     charts = charts_of(tmp_path, study(["pytorch"]) + study(["pytorch"], seed=1))
-    assert {kind for kind, of_kind in charts.items() if of_kind[1:]} <= {"cutoff_against_epochs"}
+    assert {kind for kind, of_kind in charts.items() if of_kind[1:]} == {"where_time_goes"}
+    assert all(len(drawn(chart).axes[0].get_yticks()) > 1 for chart in charts["where_time_goes"])
     assert not charts["speed_up_by_ranks"] + charts["efficiency_by_ranks"]
 
 

@@ -123,8 +123,9 @@ def choose_charts(
 def _cutoffs(found: Sequence[Configuration], names: ConfigNames) -> Iterator[Chart]:
     cut = (pair for pair in pairs(found, BY_PROTOCOL) if pair.other.keys.get("timed_as") == "cutoff")
     alike = group(cut, lambda pair: (frozen(pair.base.workload), frozen(pair.other.workload)))
-    for of_workload in by_variety(list(alike.values()), lambda some: some[0].base.keys, len):
-        yield by_loader.cutoff_against_epochs(of_workload, names)
+    for number, of_workload in enumerate(by_variety(list(alike.values()), lambda some: some[0].base.keys, len)):
+        if not number or of_workload[1:]:
+            yield by_loader.cutoff_against_epochs(of_workload, names)
 
 
 def _first(count: int, charts: Iterable[Chart | None]) -> list[Chart]:
