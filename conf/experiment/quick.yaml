@@ -1,5 +1,5 @@
-# `make bench`: four libraries race on photograph-like images, from local disk and from MinIO. The other axes follow.
-# Sized for two cores and 2 GB of disk, which holds three formats twice over.
+# `make bench`: four libraries race on photograph-like images. quick_storage and quick_axes follow.
+# The three are sized for two cores: 3 minutes to the decision, 7 in all, and 2 GB of disk.
 common:
   dataset: random_photos
   dataset.samples: 2800
@@ -11,7 +11,5 @@ common:
   protocol.seconds: 1
   protocol.confirm_s: 3
   repeats: auto
-  budget_s: 130
-  then: axes
-grids:
-  - storage: local,minio
+  budget_s: 78
+  then: quick_storage

@@ -77,7 +77,8 @@ def test_then_can_be_typed_away_and_cannot_loop(tmp_path):
 def test_make_bench_keeps_its_race_apart_and_has_room_for_every_window(has_gpus):
     groups = Groups()
     groups.has_gpus = has_gpus
-    race, axes = stages_of(["experiment=quick"], False, groups)
+    race, storage, axes = stages_of(["experiment=quick"], False, groups)
+    assert {config.storage.name for config in storage.configs} == {"local", "minio"}
     assert not {config.id for config in race.configs} & {config.id for config in axes.configs}
     assert len({str(config.dataset) for config in race.configs + axes.configs}) == 1
     for config in race.configs + axes.configs:

@@ -1,17 +1,12 @@
-# Four libraries along each axis, one change at a time, on the data of `quick`.
+# The libraries of `quick` along each further axis, one change at a time.
 # A set number of rounds gives narrower intervals than a race of as many, which must allow for stopping early.
+defaults: [quick, _self_]
 common:
-  dataset: random_photos
-  dataset.samples: 2800
-  transform: imagenet
-  loader: pytorch,torchdata,webdataset,deeplake
-  loader.shuffle_buffer: 100
-  batch_size: 32
-  demand: mlperf_resnet50_h100
   protocol.seconds: 0.4  # unlike `quick`'s, so that these trials are not pooled with its race
   protocol.confirm_s: 0
   repeats: 6
-  budget_s: 205
+  budget_s: 210
+  then: null
 grids:
   - batch_size: 8,32,64  # above 64, an epoch has no room for torchdata's steady window
   - workers: 0,1,2
