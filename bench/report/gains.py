@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loaderbench.formatting import amount, as_typed, times
 from loaderbench.results.grouping import OPTIMISATIONS, Configuration, changes_pixels, frozen, group, only, without
-from loaderbench.results.naming import ConfigNames
+from loaderbench.results.naming import ConfigNames, change_in_words
 from loaderbench.results.statistics import Interval
 
 _SET_BY_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "workers", "batch_size")
@@ -67,7 +67,7 @@ def gains_table(loaders: Sequence[Sequence[Variant]], names: ConfigNames) -> lis
         loader = variants[0].configuration.loader
         apart = [phrase for phrase in phrases if phrase == loader or not all(phrase in other for other in said)]
         for variant in variants:
-            gain = times(variant.gain) if variant.gain else ""
+            gain = _gain_in_words(variant.gain) if variant.gain else ""
             rows.append(
                 [
                     "" if variant.gain else ", ".join(apart),
@@ -80,6 +80,10 @@ def gains_table(loaders: Sequence[Sequence[Variant]], names: ConfigNames) -> lis
     units = {variants[0].configuration.unit for variants in loaders}
     speed = "Speed" if len(units) > 1 else f"{units.pop().capitalize()}/s"
     return [["Loader", "Recipe", speed, "Gain", "Pixel difference"], *rows[:_MOST]]
+
+
+def _gain_in_words(gain: Interval) -> str:
+    return times(gain) if gain.is_finding else change_in_words(gain)
 
 
 def _pixels_of(configuration: Configuration) -> Hashable:

@@ -1,10 +1,13 @@
-"""What the terminal, the report and ranking.csv all say about a set of results, worked out in one place."""
+"""What the terminal, the report and its files all say about a set of results, worked out in one place."""
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from loaderbench.formatting import amount, as_typed, counted, factor, listed
+from loaderbench.report.axes import swept_axis
+from loaderbench.report.choice import Chooser
+from loaderbench.report.decision import Decision
 from loaderbench.report.gains import Variant, gains_by_loader, gains_table
 from loaderbench.report.ranking import Ranking, RankingEntry, gap, rankings
 from loaderbench.report.safety import safety_table
@@ -12,6 +15,7 @@ from loaderbench.report.sections import Section, read_sections
 from loaderbench.results.columns import STATUSES, WENT_WRONG, TrialRow
 from loaderbench.results.grouping import (
     LOADER,
+    Axis,
     ConfigKeys,
     Configuration,
     configurations,
@@ -24,6 +28,8 @@ from loaderbench.results.grouping import (
 from loaderbench.results.load import Results, read_long_runs
 from loaderbench.results.naming import ConfigNames
 from loaderbench.results.tables import warnings_of, without_figures
+
+TEXT_COLUMNS = ("Loader", "Recipe", "Resume", "Storage", "Keeps up")  # the tables' other columns are aligned right
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,19 @@ class Overview:
         answers = [section for section in self.sections if section.question]
         sources = {source.resolve() for source in self.results.sources}
         return answers if sources == {section.folder for section in answers} else []
+
+    @property
+    def cores(self) -> dict[str, int]:
+        """Each machine's usable cores, by its id."""
+        return {name: own["usable_cores"] for name, own in self.results.machines.items() if "usable_cores" in own}
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """Headed by the axis that was swept. None if nothing has a speed."""
+        return self.decide(swept_axis(self.found))
+
+    def decide(self, axis: Axis | None) -> Decision | None:
+        return Decision.of(self.rankings, Chooser(self.found, self.names), self.cores, axis) if self.rankings else None
 
     @property
     def safety(self) -> list[list[str]]:
@@ -91,14 +110,14 @@ def variations(overview: Overview) -> list[Variation]:
 
 
 def _variation(ranking: Ranking, main: Ranking, names: ConfigNames, unmeasured: Container[Hashable]) -> Variation:
-    title = ", ".join(_differences(_workload(ranking), _workload(main), names)) or ranking.title
+    title = ", ".join(_differences(ranking.workload, main.workload, names)) or ranking.title
     if "alone" in (ranking.outcome, main.outcome) or ranking.is_of_one_loader != main.is_of_one_loader:
         return Variation(ranking, title, "", f"{_outcome(ranking)}.")
     former = _counterpart(main, ranking)
     if former and not former.is_beaten:
         return Variation(ranking, title, "", f"{_outcome(ranking, again=former is ranking.entries[0])}.")
     winner = main.entries[0]
-    if not former and _attempt({**only(winner.configuration.keys, LOADER), **_workload(ranking)}) not in unmeasured:
+    if not former and _attempt({**only(winner.configuration.keys, LOADER), **ranking.workload}) not in unmeasured:
         return Variation(ranking, title, "", f"{_outcome(ranking)}; {main.called(winner)} was not run here.")
     upset = "The winner changes" if main.outcome == ranking.outcome == "win" else "The lead changes"
     fate = _fate(former)
@@ -132,7 +151,7 @@ def _fate(former: RankingEntry | None) -> str:
 
 def _counterpart(main: Ranking, ranking: Ranking) -> RankingEntry | None:
     """The main workload's winner in another ranking: the same loader, or where settings compete, the same settings."""
-    winner, fixed = main.entries[0], (*_workload(main), *_workload(ranking))
+    winner, fixed = main.entries[0], (*main.workload, *ranking.workload)
     alike = (entry for entry in ranking.entries if entry.name == winner.name)
     if main.is_of_one_loader:
         settings = without(winner.configuration.keys, fixed)
@@ -153,10 +172,6 @@ def _differences(own: ConfigKeys, main: ConfigKeys, names: ConfigNames) -> Itera
             yield f"{key} unset"
         elif not knob and key in own and said(key, main) and not said(key, own):
             yield f"{key}={as_typed(own[key])}"
-
-
-def _workload(ranking: Ranking) -> ConfigKeys:
-    return ranking.entries[0].configuration.workload
 
 
 @dataclass(frozen=True)

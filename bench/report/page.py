@@ -13,25 +13,28 @@ from loaderbench.formatting import amount, bounds, counted, times
 from loaderbench.report import overview as notices
 from loaderbench.report.figures.by_loader import ranked_speeds
 from loaderbench.report.figures.gallery import choose_charts, draw_figures
-from loaderbench.report.overview import Overview, variations
+from loaderbench.report.overview import TEXT_COLUMNS, Overview, variations
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.paper import findings
 from loaderbench.report.ranking import save_rankings
 from loaderbench.report.sections import copy_figures
-from loaderbench.results.folder import replacing
+from loaderbench.results.folder import replacing, write_json
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Results
 from loaderbench.results.tables import save_tables
 
+HEADLINE = ("speed_by_batch_size", "speed_by_workers", "speed_by_model", "speed_by_filter", "time_by_storage")
+
 
 def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> None:
-    """`figures` holds the `ranking`'s, the other `pictures`, their `palette`, and whether there could be `more`."""
+    """`figures` holds the `ranking`'s, the `slides`, the other `pictures`, their `palette`, and if there are `more`."""
     results, found, names, opening = overview.results, overview.found, overview.names, overview.opening
-    cores = {name: machine["usable_cores"] for name, machine in results.machines.items() if "usable_cores" in machine}
     days = sorted({row["started_at"].replace("T", " ").split(" ")[0] for row in results.rows if "started_at" in row})
     context = {
         "question": _question(overview),
         "opening": opening,
+        "decision": None if opening else overview.decision,
+        "text_columns": TEXT_COLUMNS,
         "rankings": overview.rankings,
         "variations": variations(overview),
         "is_paired": overview.is_paired,
@@ -47,7 +50,7 @@ def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> No
         "safety": overview.safety,
         "problems": notices.problems(found),
         "cautions": notices.cautions(found),
-        "findings": findings(found, cores),
+        "findings": findings(found, overview.cores),
         "machines": _machines(results, found),
         "commands": results.commands,
     }
@@ -60,8 +63,10 @@ def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> No
 def _question(overview: Overview) -> str:
     if overview.opening:
         return " ".join(dict.fromkeys(section.question for section in overview.opening))
-    only_verified = not overview.rankings and any(each.keys["command"] == "verify" for each in overview.found)
-    return "Is the data right?" if only_verified else "Which loader is fastest?"
+    if overview.decision:
+        return overview.decision.question
+    is_verified = any(each.keys["command"] == "verify" for each in overview.found)
+    return "Is the data right?" if is_verified else "Which loader should I take?"
 
 
 def template_environment() -> jinja2.Environment:
@@ -116,10 +121,16 @@ def publish(overview: Overview, out: Path) -> Path:
     try:
         save_tables(results, overview.long_runs, found, out)
         save_rankings(ranked, out / "ranking.csv")
+        if overview.decision and not overview.opening:
+            write_json(out / "decision.json", overview.decision.as_json())
+        else:
+            (out / "decision.json").unlink(missing_ok=True)  # another report's would be taken for this one's
         copy_figures(overview.opening, folder)
         pictures = draw_figures({"ranking": main, **charts}, palette, folder)
-        figures = {"ranking": pictures[: len(main)], "pictures": pictures[len(main) :], "palette": palette}
-        write_pages(overview, figures | {"more": more}, out)
+        rest = pictures[len(main) :]
+        slides = [] if overview.opening else [picture for picture in rest if picture.name in HEADLINE]
+        figures = {"ranking": pictures[: len(main)], "slides": slides, "palette": palette, "more": more}
+        write_pages(overview, figures | {"pictures": [picture for picture in rest if picture not in slides]}, out)
     except OSError as error:
         raise UsageError(f"Cannot write the report into {out} ({error.strerror}): choose another --out.") from None
     return out / "report.html"

@@ -13,7 +13,7 @@ from itertools import combinations, pairwise
 from statistics import median
 from typing import Any
 
-from loaderbench.formatting import counted, percent_change
+from loaderbench.formatting import counted
 from loaderbench.results.grouping import (
     BY_FILTER,
     BY_MODEL,
@@ -29,6 +29,7 @@ from loaderbench.results.grouping import (
     pairs,
     without,
 )
+from loaderbench.results.naming import change_in_words
 from loaderbench.results.statistics import MARGIN, Interval, mean_ratio, rank_correlation
 
 HOLDS, FAILS, INCONCLUSIVE = "holds", "does not hold", "inconclusive"
@@ -116,7 +117,7 @@ def _helps(nearly_always: bool) -> Judge:
         did_not = sum(gain.high is not None and gain.high <= MARGIN for gain in gains)
         evidence = (
             f"Faster in {helped} of {counted(len(gains), 'comparison')}, not in {did_not}, inconclusive in "
-            f"{len(gains) - helped - did_not}; median {percent_change(median(gain.value for gain in gains))}."
+            f"{len(gains) - helped - did_not}. Mean change: {change_in_words(mean_ratio(gains))}."
         )
         always = helped >= _NEARLY_ALWAYS * len(gains)
         if not always and len(gains) - did_not >= _NEARLY_ALWAYS * len(gains):
@@ -134,13 +135,11 @@ def _within(least: float, most: float, column: str = "samples_per_s") -> Judge:
             return NOT_MEASURED, ""
         mean = mean_ratio(ratios)
         quantity = "Total time" if column == "total_s" else "Speed"
-        over = f", the mean of {len(ratios)} comparisons." if len(ratios) > 1 else "."
+        over = f", the mean of {len(ratios)} comparisons" if len(ratios) > 1 else ""
         if mean.low is None or mean.high is None:
-            return INCONCLUSIVE, f"{quantity} {percent_change(mean.value)}{over} One repeat has no interval."
+            return INCONCLUSIVE, "One repeat has no interval."
         inside, outside = least <= mean.low and mean.high <= most, mean.high < least or most < mean.low
-        evidence = (
-            f"{quantity} {percent_change(mean.value)} ({percent_change(mean.low)} to {percent_change(mean.high)}){over}"
-        )
+        evidence = f"{quantity}: {change_in_words(mean, with_interval=True)}{over}."
         return HOLDS if inside else FAILS if outside else INCONCLUSIVE, evidence
 
     return judge

@@ -1,6 +1,5 @@
 """Per workload: which loader is fastest, with which settings, and whether the repeats bear that out."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from loaderbench.formatting import amount, listed, times
 from loaderbench.report.confirmation import confirmation, is_overruled, overruled_by, window_speed
 from loaderbench.results.columns import LATER_EPOCHS
 from loaderbench.results.grouping import (
+    ConfigKeys,
     Configuration,
     changes_pixels,
     frozen,
     group,
 )
-from loaderbench.results.naming import ConfigNames, brings_own_data
+from loaderbench.results.naming import ConfigNames, brings_own_data, reach_in_words
 from loaderbench.results.sheet import write_sheet
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.standings import entries, standings
@@ -30,7 +30,7 @@ _COLUMNS = (
 _BASES = {"long_run": "by its long run", "epochs": "over whole epochs", "": ""}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RankingEntry:
     configuration: Configuration
     speed: LogStats
@@ -63,6 +63,11 @@ class Ranking:
 
     title: str
     entries: Sequence[RankingEntry]
+    candidates: Sequence[Configuration]  # every loader at every setting
+
+    @property
+    def workload(self) -> ConfigKeys:
+        return self.entries[0].configuration.workload
 
     @property
     def unit(self) -> str:
@@ -115,28 +120,31 @@ class Ranking:
             return f"{first.label} delivers {speed}; nothing else was measured on this workload."
         if rest[0].verdict == "failed":
             return f"{first.label} delivers {speed}; no other got through its long run."
-        lead = f"{times(rest[0].to_fastest.inverted())} the speed of {self.called(rest[0])}"
         if self.outcome == "win":
+            lead = f"{times(rest[0].to_fastest.inverted())} the speed of {self.called(rest[0])}"
             return f"{first.label} is fastest at {speed}: {lead}."
         slower = [entry for entry in rest if entry.verdict == "slower"]
         beats = f" It beats {self._listed(slower)}." if slower else ""
         if self.outcome == "tie":
-            nearness = "it: take any of them" if self.close[1:] else "each other: take either"
             tie = f"{first.label}, at {speed}, ties with {self._listed(self.close)}."
-            return f"{tie} They are within {gap(self.close)} of {nearness}.{beats}"
-        lead = "" if rest[0].to_fastest.is_vague else f", {lead}"
-        return f"{first.label} reads highest at {speed}{lead}.{beats} {self._ambiguity()}"
+            return f"{tie} They are within {gap(self.close)} of {'it' if self.close[1:] else 'each other'}.{beats}"
+        return f"{first.label} reads highest at {speed}.{beats} {self._ambiguity()}"
+
+    @property
+    def remedy(self) -> str:
+        """What would decide the first place, if that is inconclusive."""
+        if not (open_ := [entry for entry in self.close if entry.verdict != "tie"]):
+            return ""
+        return "run with repeats=auto" if any(entry.to_fastest.low is None for entry in open_) else self._remedy(open_)
 
     def _ambiguity(self) -> str:
         """What is inconclusive about the first place, and what would decide it."""
         open_ = [entry for entry in self.close if entry.verdict != "tie"]
-        if not open_:
-            return ""
         if any(entry.to_fastest.low is None for entry in open_):
-            return "One repeat has no interval, so it decides nothing: run with repeats=auto."
+            return f"One repeat has no interval, so it decides nothing: {self.remedy}."
         if any(entry.to_fastest.is_vague for entry in open_):
-            return f"The repeats differ too much to tell it from {self._listed(open_)}; {self._remedy(open_)}."
-        return f"It is within {gap(open_)} of {self._listed(open_)}; {self._remedy(open_)}."
+            return f"The repeats differ too much to tell it from {self._listed(open_)}; {self.remedy}."
+        return f"It is within {gap(open_)} of {self._listed(open_)}; {self.remedy}."
 
     @property
     def caveat(self) -> str:
@@ -190,18 +198,23 @@ class Ranking:
 
 def gap(entries: Sequence[RankingEntry]) -> str:
     """The most by which any of these may differ from the first, rounded up."""
-    reach = max(entry.to_fastest.reach or 0 for entry in entries)
-    return f"{max(1, math.ceil(100 * reach))}%"
+    return reach_in_words(entry.to_fastest for entry in entries)
 
 
 def rankings(found: Sequence[Configuration], names: ConfigNames) -> list[Ranking]:
-    """The workloads with the most configurations come first, and those whose pixels an optimisation changes last."""
-    measured = (configuration for configuration in found if configuration.speed)
-    workloads = sorted(group(measured, lambda each: frozen(each.workload)).values(), key=len, reverse=True)
-    workloads.sort(key=lambda candidates: changes_pixels(candidates[0].keys))
-    return [
-        Ranking(names.describe(candidates[0].workload), list(_entries(candidates, names))) for candidates in workloads
-    ]
+    """Workloads with the stock pixels come first; among them those that were raced, and then the largest."""
+
+    def precedence(candidates: Sequence[Configuration]) -> tuple[bool, bool, int]:
+        is_raced = any(trial.get("raced") for each in candidates for trial in each.trials)
+        return changes_pixels(candidates[0].keys), not is_raced, -len(candidates)
+
+    workloads = group((each for each in found if each.speed), lambda each: frozen(each.workload))
+    return [ranking_of(candidates, names) for candidates in sorted(workloads.values(), key=precedence)]
+
+
+def ranking_of(candidates: Sequence[Configuration], names: ConfigNames) -> Ranking:
+    """The candidates must do the same work, and each must have a speed."""
+    return Ranking(names.describe(candidates[0].workload), list(_entries(candidates, names)), candidates)
 
 
 def _entries(candidates: Sequence[Configuration], names: ConfigNames) -> Iterator[RankingEntry]:
@@ -218,7 +231,7 @@ def _entries(candidates: Sequence[Configuration], names: ConfigNames) -> Iterato
         yield RankingEntry(
             configuration=best,
             speed=one.speed,
-            name=_library(best, names),
+            name=library_of(best, names),
             settings=", ".join(settings),
             tried=tried[one.competitor],
             place=place,
@@ -229,7 +242,8 @@ def _entries(candidates: Sequence[Configuration], names: ConfigNames) -> Iterato
         )
 
 
-def _library(configuration: Configuration, names: ConfigNames) -> str:
+def library_of(configuration: Configuration, names: ConfigNames) -> str:
+    """The library's name, with its version or the user's function where that sets it apart."""
     keys = configuration.keys
     own = {key: keys[key] for key in ("loader", "loader.factory", "loader_version") if key in keys}
     return " ".join(names.phrases(own))

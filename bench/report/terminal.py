@@ -8,27 +8,42 @@ from collections.abc import Iterator, Sequence
 
 from loaderbench.console import tabulated
 from loaderbench.formatting import amount, bounds, counted, factor, printable, times
-from loaderbench.report.overview import Overview, Variation, audit, cautions, problems, tally, variations
+from loaderbench.report.decision import Decision
+from loaderbench.report.overview import TEXT_COLUMNS, Overview, Variation, audit, cautions, problems, tally, variations
 from loaderbench.report.ranking import Ranking
-from loaderbench.results.grouping import Configuration, group
+from loaderbench.results.grouping import BY_STORAGE, Configuration, group
 from loaderbench.results.naming import ConfigNames
 
 _MOST = 20  # entries, workloads, causes or warnings; the report has the rest
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _SHORTEST_BAR, _LONGEST_BAR = 8, 30  # the room for the fastest, in letters
 _NARROWEST_COLUMN = 24
+_FEWEST_COLUMNS = 3
+
+
+def decision_text(overview: Overview) -> str:
+    """The three lines alone, for a sweep that goes on: it is too early to tell which axis should head them."""
+    decision = overview.decide(axis=None)
+    return "\n".join(_decision(decision)) if decision else ""
 
 
 def ranking_text(overview: Overview) -> str:
-    if not overview.rankings:
+    """The decision, and the least that bears it out. The page has the rest."""
+    if not (decision := overview.decision):
         return _with_notices([], overview)
-    main, further = overview.rankings[0], variations(overview)
-    takeaway = [*wrapped(main.answer), *wrapped(main.caveat)]
-    return _with_notices([takeaway, _chart(main), _gains(overview), _further(further)], overview)
+    main = overview.rankings[0]
+    remedy = f"The first place is open: {main.remedy}." if main.remedy else ""
+    ranking = [*_chart(main), *wrapped(f"{main.caveat} {remedy}".strip(), "  ")]
+    costs = _table(decision.costs_table) if decision.ranking.entries[1:] else []
+    storage = _table(rows) if len(rows := decision.storage_table(only_remote=True)) > 2 else []  # one is in the lines
+    evidence = [storage, costs, ranking] if decision.axis is BY_STORAGE else [ranking, costs, storage]
+    along_axes = [line for finding in decision.further_findings for line in wrapped(finding.sentence, hanging="  ")]
+    further = _further(_unsaid(variations(overview), decision))
+    return _with_notices([_decision(decision), *evidence, along_axes, _gains(overview), further], overview)
 
 
 def answer_text(overview: Overview) -> str:
-    """The diagnosis or the outcome of tuning, if the results have one, and else the ranking."""
+    """The diagnosis or the outcome of tuning, if the results have one, and else the decision."""
     sections = [
         [section.title] * (len(overview.opening) > 1)
         + [line for text in section.sentences for line in wrapped(text)]
@@ -83,6 +98,33 @@ def _with_notices(blocks: Sequence[Sequence[str]], overview: Overview) -> str:
     return "\n\n".join("\n".join(block) for block in [*blocks, *notices] if block)
 
 
+def _decision(decision: Decision) -> list[str]:
+    return [line for text in decision.lines for line in wrapped(text, hanging="  ")]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first row holds the headings. Columns are dropped from the right until the table fits the terminal."""
+    if not rows:
+        return []
+    numbers = [at for at, heading in enumerate(rows[0]) if heading not in TEXT_COLUMNS]
+    for count in range(len(rows[0]), 0, -1):
+        lines = [f"  {line}".rstrip() for line in tabulated([row[:count] for row in rows[: _MOST + 1]], numbers)]
+        if count <= _FEWEST_COLUMNS or max(map(len, lines)) <= _width():
+            break
+    return [*lines, *_left_out(len(rows) - 1)]
+
+
+def _unsaid(further: Sequence[Variation], decision: Decision) -> list[Variation]:
+    """The workloads that the decision does not cover, and those where something needs saying."""
+    along_axes = {each for finding in decision.findings for each in finding.covers}
+
+    def is_said(variation: Variation) -> bool:
+        is_of_storage = any(storage.ranking is variation.ranking for storage in decision.storages)
+        return is_of_storage or not (variation.upset or along_axes.isdisjoint(variation.ranking.candidates))
+
+    return [each for each in further if each.caveat or not is_said(each)]
+
+
 def _chart(ranking: Ranking) -> list[str]:
     first, *rest = ranking.entries
     if not rest:
@@ -126,8 +168,7 @@ def _room(rows: Sequence[Sequence[str]]) -> int:
 
 
 def _gains(overview: Overview) -> list[str]:
-    lines = [f"  {line}".rstrip() for line in tabulated(rows, (2, 4))] if (rows := overview.gains) else []
-    return ["What the pipeline's optimisations gain", *lines] if lines else []
+    return ["What the pipeline's optimisations gain", *_table(rows)] if (rows := overview.gains) else []
 
 
 def _further(further: Sequence[Variation]) -> list[str]:
@@ -149,8 +190,7 @@ def _safety(overview: Overview) -> list[str]:
     """Only where `verify` was run: a plain ranking stays short."""
     if not any(each.keys["command"] == "verify" for each in overview.found) or not (rows := overview.safety):
         return []
-    numbers = [at for at, heading in enumerate(rows[0]) if heading not in ("Loader", "Resume")]
-    return ["Is it safe to train with?", *(f"  {line}".rstrip() for line in tabulated(rows, numbers))]
+    return ["Is it safe to train with?", *_table(rows)]
 
 
 def _problems(found: Sequence[Configuration]) -> list[str]:

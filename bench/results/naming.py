@@ -161,7 +161,7 @@ def change_in_words(ratio: Interval, with_interval: bool = False) -> str:
     if ratio.is_finding and ratio.low and ratio.high:
         interval = f" ({percent_change(ratio.low)} to {percent_change(ratio.high)})"
         return percent_change(ratio.value) + interval * with_interval
-    return "inconclusive" if ratio.reach is None or ratio.is_vague else f"within {reach_in_words([ratio])}"
+    return f"within {reach_in_words([ratio])}" if ratio.is_near_one else "inconclusive"
 
 
 def reach_in_words(ratios: Iterable[Interval]) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean, geometric_mean
 
 from loaderbench.results.columns import TrialRow, rate
-from loaderbench.results.statistics import MARGIN, Interval, LogStats, error_level, paired_ratio, ratio
+from loaderbench.results.statistics import MARGIN, Interval, LogStats, error_level, mean_interval, paired_ratio, ratio
 
 _NOISE_SPREADS = 3  # a single trial is within this many standard deviations of the others
 _CONTENTION = 0.04  # if other programs took more of the cores, they may have caused a change of pace
@@ -49,7 +49,13 @@ class Repeats:
             own, theirs = ([side.by_round[name] for name in shared] for side in (self, other))
             return paired_ratio(own, theirs, choices, raced)
         rounds = min(len(self.trials), len(other.trials))
-        return ratio(self.sample, other.sample, alpha=error_level(choices if raced else 1, raced, rounds))
+        return ratio(self.sample, other.sample, alpha=error_level(choices, raced, rounds))
+
+    def over_at(self, other: "Repeats", alpha: float) -> Interval:
+        """The same ratio at any error level, with no allowance for a race's looks. It is no basis for a verdict."""
+        if shared := self.shared_rounds(other):
+            return mean_interval(LogStats.of([self.by_round[name] / other.by_round[name] for name in shared]), alpha)
+        return ratio(self.sample, other.sample, alpha=alpha)
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,9 @@ class Speeds:
 
     def measured_over(self, other: "Speeds", choices: int = 1) -> Interval:
         """The ratio before any correction. Only this part of the interval narrows with more rounds."""
-        return self.repeats.over(other.repeats, choices)
+        # Fixed, unpaired repeats keep the plain 95% interval, on which stored rankings rest.
+        is_plain = not self.shared_rounds(other) and not any(row.get("raced") for row in (*self.trials, *other.trials))
+        return self.repeats.over(other.repeats, 1 if is_plain else choices)
 
     def _speed(self, row: TrialRow) -> float:
         is_sustained = self.spans_epochs and row.get("timed_as") != "epochs" and row.get("sustained_samples_per_s")

@@ -13,6 +13,7 @@ ALPHA = 0.05
 # How a race spends ALPHA: on each look after a round, on stopping for a narrow interval, and on calling a tie.
 _EACH_LOOK, _LAST_LOOK, _TIE = 0.004, 0.02, 0.04
 _FEWEST_FOR_SPREAD = 5
+_NEAR = 0.3
 
 Verdict = Literal["faster", "slower", "tie", "inconclusive"]
 
@@ -54,6 +55,11 @@ class Interval:
     def reach(self) -> float | None:
         """For a ratio: the largest difference between its two sides that the interval allows, as a share."""
         return None if self.low is None or self.high is None else max(self.high, 1 / self.low) - 1
+
+    @property
+    def is_near_one(self) -> bool:
+        """For a ratio: its interval rules out a large difference, so it is worth saying how close its sides are."""
+        return self.reach is not None and self.reach <= _NEAR
 
     @property
     def is_vague(self) -> bool:

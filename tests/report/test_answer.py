@@ -38,7 +38,7 @@ def test_the_terminal_opens_with_the_takeaway_and_bars_as_long_as_the_speeds(mon
     monkeypatch.setenv("COLUMNS", "100")
     overview = overview_of(race({"a": 100, "b": 300, "c": 200}))
     takeaway, chart, _ = ranking_text(overview).split("\n\n")
-    assert " ".join(takeaway.split()).startswith(overview.rankings[0].answer)
+    assert " ".join(takeaway.split()).startswith(" ".join(overview.decision.lines))
     bars = [(name, len(bar)) for name, bar in re.findall(r"(\w) +(█+)", chart)]
     assert bars == [("b", 30), ("c", 20), ("a", 10)]
 
@@ -132,9 +132,10 @@ def test_a_run_s_report_opens_with_the_takeaway_and_its_chart(tmp_path, no_galle
     rows = race({"a": 300, "b": 200}, cells=heat) + close + race({"a": 1, "b": 2}, cells=heat, **MINIO)
     main([str(save(tmp_path, rows))])
     markdown, page = ((tmp_path / name).read_text(encoding="utf-8") for name in ("report.md", "report.html"))
-    _, takeaway, figure, *_ = markdown.split("\n\n")
-    assert takeaway.startswith(f"**{Overview.of(read_results([tmp_path])).rankings[0].answer}**")
-    assert figure.endswith("(figures/ranking.png)")
+    overview = Overview.of(read_results([tmp_path]))
+    assert markdown.split("\n\n")[1] == f"**{overview.decision.lines[0]}**"
+    assert f"{overview.rankings[0].answer} " in markdown
+    assert "(figures/ranking.png)" in markdown
     assert (tmp_path / "figures" / "ranking.png").is_file()
     assert "- **MinIO**: The lead changes: b " in markdown
     assert page.index('class="takeaway"') < page.index("Ranking by speed") < page.index("<h3>MinIO</h3>")

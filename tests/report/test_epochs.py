@@ -31,7 +31,7 @@ def said(rows):
 def test_a_cached_epoch_does_not_win_the_ranking_and_is_shown_apart(tmp_path, no_gallery):
     rows = remote("litdata", 77, 175) + remote("webdataset", 77.5, 77)
     later = "In later ones, which a cache may serve: webdataset 77.0/s and litdata 175/s."
-    assert "at 77.5 samples/s, ties with litdata" in said(rows)
+    assert "Take webdataset with 2 workers and batch 64. As far as can be told it is as fast as litdata" in said(rows)
     assert later in said(rows)
     publish([save(tmp_path, rows)], tmp_path)
     _, second = rows_of(tmp_path, "ranking.csv")

@@ -62,14 +62,16 @@ def test_the_page_fits_and_has_its_figures_offline(page, width):
 
 
 @pytest.mark.parametrize(("width", "chart"), [(360, "article .bar:visible"), (1280, "article img:visible")])
-def test_the_ranked_chart_starts_on_the_first_screen(page, width, chart):
+def test_the_decision_fits_on_the_first_screen_and_the_ranking_has_a_chart(page, width, chart):
     page.set_viewport_size({"width": width, "height": 800})
-    assert page.locator(chart).first.evaluate("chart => chart.getBoundingClientRect().top + scrollY") < 600
+    assert page.locator("#decision").evaluate("box => box.getBoundingClientRect().bottom + scrollY") < 800
+    assert page.locator(chart).count()
 
 
 def test_the_page_opens_with_the_answer_and_keeps_users_text_as_text(page):
     answer = page.locator("article").first.inner_text()
-    assert "s3torch (2 workers, batch 64) is fastest" in answer
+    assert answer.startswith("Take s3torch with 2 workers and batch 64.")
+    assert FILTER in answer
     assert FILTER in page.locator("article img").first.get_attribute("alt")
     assert MESSAGE in page.locator("#problems").inner_text()
     assert page.title() != "ran"

@@ -31,8 +31,12 @@ def overruled():
 @pytest.fixture
 def said(tmp_path):
     def terminal(rows, long_runs=()):
+        """The page's sentence on the ranking, with its caveat, and then the terminal's text."""
         overview = Overview.of(read_results([save(tmp_path, rows, long_runs=long_runs)]))
-        return " ".join(ranking_text(overview).split())
+        ranking, text = overview.rankings[0], " ".join(ranking_text(overview).split())
+        assert ranking.caveat in text
+        assert ranking.remedy in text
+        return f"{ranking.answer} {ranking.caveat} {text.replace(ranking.caveat, '')}"
 
     return terminal
 
@@ -48,8 +52,8 @@ def test_a_clear_winner_is_named_though_the_machine_drifts(said):
 @pytest.mark.parametrize(
     ("third", "words"),
     [
-        (500, "ties with b. They are within 4% of each other: take either. It beats c."),
-        (995, "ties with c and b. They are within 4% of it: take any of them."),
+        (500, "ties with b. They are within 4% of each other. It beats c."),
+        (995, "ties with c and b. They are within 4% of it."),
     ],
 )
 def test_a_tie_says_how_close(said, third, words):
@@ -63,7 +67,7 @@ def test_a_tie_says_how_close(said, third, words):
         (
             0.05,
             {},
-            "(0.91–1.17) the speed of b. It beats c. It is within 17% of b; repeats=auto races until it is decided.",
+            "at 1,000 samples/s. It beats c. It is within 17% of b; repeats=auto races until it is decided.",
         ),
         (0.05, {"raced": True}, "of b; to race on, run it again with the same out= or a larger budget_s."),
         (0.5, {}, "at 1,000 samples/s. It beats c. The repeats differ too much to tell it from b; repeats=auto"),
