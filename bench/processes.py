@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PROCESS_CLOCK, _THREAD_CLOCK = 2, 6  # the low bits of Linux's ids for CPU clocks, as clock_getcpuclockid makes them
 _STAT_FIELDS = 50  # of /proc/PID/stat, after the name and up to the exit status
 _STOPPING_S, _DYING_S = 1.0, 10.0  # how long a signal may take to act
 _AT_REST = {b"T", b"t", b"Z", b"X"}  # stopped or ended; a thread that only waits for a lock may yet fork
@@ -104,6 +106,18 @@ def descendants(without: Collection[int] = ()) -> Iterator[int]:
                 parents.append(child)
 
 
+def children() -> Iterable[int]:
+    """The pids beneath this process, by the quickest way that the system has."""
+    return descendants() if can_list_quickly() else [process.pid for process in tree()[1:]]
+
+
+def thread_ids() -> set[int]:
+    """Of this process, native threads included. Empty outside Linux."""
+    with suppress(OSError):
+        return set(map(int, os.listdir("/proc/self/task")))  # noqa: PTH208  # pathlib would take as long as the listing
+    return set()
+
+
 def thread_files(pid: int, name: str) -> Iterator[bytes]:
     """That file of /proc, for each thread of a process. Nothing if it has ended, or outside Linux."""
     with suppress(OSError):
@@ -158,12 +172,34 @@ def memory_by_kind(pid: int) -> dict[str, float]:
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     """Of these processes, and of the children that they have already waited for."""
-    seconds = 0.0
-    for process in processes:
-        with suppress(psutil.Error):
-            times = process.cpu_times()
-            seconds += times.user + times.system + times.children_user + times.children_system
-    return seconds
+    return sum((own_cpu_seconds(process.pid) or 0) + waited_for_cpu_seconds(process.pid) for process in processes)
+
+
+def own_cpu_seconds(pid: int) -> float | None:
+    """Of all of a process's threads. None once it has been waited for. On Linux it is finer than /proc's 10 ms."""
+    with suppress(OSError, psutil.Error):
+        if sys.platform == "linux":
+            return time.clock_gettime(~pid << 3 | _PROCESS_CLOCK)
+        return float(sum(psutil.Process(pid).cpu_times()[:2]))
+    return None
+
+
+def thread_cpu_seconds(thread: int) -> float | None:
+    """Of one of `thread_ids`. None if it has ended."""
+    with suppress(OSError):
+        return time.clock_gettime(~thread << 3 | _THREAD_CLOCK)
+    return None
+
+
+def waited_for_cpu_seconds(pid: int) -> float:
+    """Of the children that a process has waited for."""
+    if pid == os.getpid():
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return usage.ru_utime + usage.ru_stime
+    with suppress(psutil.Error):
+        times = psutil.Process(pid).cpu_times()
+        return float(times.children_user + times.children_system)
+    return 0.0
 
 
 def send(number: signal.Signals, pids: Iterable[int]) -> None:

@@ -15,6 +15,7 @@ from loaderbench.errors import UsageError
 from loaderbench.ranks.barrier import StalenessBarrier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.batches import BatchReader
+from loaderbench.timing.cpu_meter import CpuMeter, Reading
 
 Floats = NDArray[np.float64]
 
@@ -35,6 +36,10 @@ class Epoch:
     dropped: int = 0  # of these samples, those left over when another rank's epoch ended
     skipped_wait_s: float = 0.0  # the wait for those that warm-up passed over
     empty: int = 0  # skipped batches that had no samples
+    # Where the loop has a `CpuMeter`:
+    readings: list[Reading] = field(default_factory=list)  # as some of its batches arrived
+    edges: list[Reading] = field(default_factory=list)  # before its start, and after its end
+    emptied: Reading | None = None  # after `Loop.empty_queue`
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -57,6 +62,7 @@ class Epoch:
 Step = Callable[[Any], object]
 _END: Any = object()
 MOST_STEPS = 40_000  # in a stretch that runs for a time; more would only fill the memory and the trace
+_LEAST_WAIT = 0.125  # of a step's time; a batch that takes less to get was ready
 
 
 class Endless(UsageError):
@@ -77,6 +83,7 @@ class Loop:
         wrap_up: Callable[[], object] = lambda: None,
         on_warm: Callable[[], object] = lambda: None,
         heartbeat: Any = None,
+        meter: CpuMeter | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """
@@ -87,9 +94,10 @@ class Loop:
             wrap_up: Is called at each epoch's end, and timed with it.
             on_warm: Is called when warm-up is over.
             heartbeat: Its first item is set after each step, for a watchdog to read.
+            meter: Reads the loader's CPU time.
         """
         self.loader, self.step, self.reader, self.comm, self.clock = loader, step, reader, comm, clock
-        self.settle, self.wrap_up, self.on_warm = settle, wrap_up, on_warm
+        self.settle, self.wrap_up, self.on_warm, self.meter = settle, wrap_up, on_warm, meter
         self.staleness, self.lockstep = staleness, lockstep and comm.size > 1 and not staleness
         self._sync_step = self._sync_loosely if staleness else comm.sync_step if self.lockstep else None
         self.heartbeat = [0.0] if heartbeat is None else heartbeat
@@ -102,11 +110,17 @@ class Loop:
         epoch, batches, reader, step = self.epochs[-1], self._batches, self.reader, self.step
         sync_step, clock, heartbeat = self._sync_step, self.clock, self.heartbeat
         note, keep = epoch.steps.frombytes, epoch.ids.append
+        meter, thread_time = self.meter, time.thread_time
         done = clock()
         deadline, more, floor = done + seconds, True, -most
         while more:
             asked = done
-            batch = next(batches, _END)
+            if meter:  # as `_charged` does, without the cost of a call
+                before = thread_time()
+                batch = next(batches, _END)  # this also frees the last batch, which is part of a loader's cost
+                meter.consumer_s += thread_time() - before
+            else:
+                batch = next(batches, _END)
             began = arrived = clock()
             if batch is _END:
                 if sync_step:
@@ -117,6 +131,9 @@ class Loop:
                 epoch.set_aside(0, None, dropped=False)
                 self._check_length()
                 continue
+            if meter and arrived >= meter.due:
+                epoch.readings.append(meter.read_at_arrival(arrived, len(epoch), epoch.skipped))
+                began = arrived = clock()  # it is no part of the step, whose time gives the demand
             steps -= 1
             more = steps > 0 or (arrived < deadline and steps > floor)
             if sync_step:
@@ -141,16 +158,17 @@ class Loop:
     def start_epoch(self) -> Epoch:
         if self.staleness:
             self.staleness.restart()
+        edges = [self.meter.read_untimed(-1, 0)] if self.meter else []
         self.comm.barrier()
-        epoch = Epoch(started=self.clock())
+        epoch = Epoch(started=self.clock(), edges=edges)
         self.epochs.append(epoch)
-        self._batches = iter(self.loader)
+        self._batches = self._charged(iter, self.loader)
         return epoch
 
     def skip(self, dropped: bool = False) -> bool:
         """Take a batch for the audit alone, without a step. False means that there was none."""
         asked, epoch = self.clock(), self.epochs[-1]
-        batch = next(self._batches, _END)
+        batch = self._charged(next, self._batches, _END)
         if batch is _END:
             self._batches = iter(())  # not every iterator can be asked twice at its end
             return False
@@ -158,6 +176,34 @@ class Loop:
         self.heartbeat[0] = arrived = self.clock()
         epoch.skipped_wait_s += 0 if dropped else arrived - asked
         return True
+
+    def empty_queue(self, most: int) -> None:
+        """After the timing: take up to `most` batches, unrecorded, until one is waited for, and read the meter there.
+
+        It does nothing where the epoch has ended, or its steps waited for their batches.
+        """
+        epoch, steps = self.epochs[-1], self.epochs[-1].table()[-most:]
+        if not self.meter or epoch.ended is not None or not len(steps):
+            return
+        step_s = float(np.mean(steps["done"] - steps["began"]))
+        if np.mean(steps["arrived"] - steps["asked"]) > _LEAST_WAIT * step_s:
+            return
+        taken = epoch.skipped
+        for _ in range(most):
+            asked = self.clock()
+            if (batch := self._charged(next, self._batches, _END)) is not _END:
+                taken += self.reader.read(batch)[0]
+            if batch is _END or self.clock() - asked > 2 * _LEAST_WAIT * step_s:
+                epoch.emptied = self.meter.read_untimed(len(epoch) - 1, taken)
+                return
+
+    def _charged(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the loader, and add this thread's CPU time to the meter."""
+        before = time.thread_time()
+        result = call(*arguments)
+        if self.meter:
+            self.meter.consumer_s += time.thread_time() - before
+        return result
 
     def _sync_loosely(self, has_batch: bool, wants_more: bool) -> tuple[bool, bool]:
         assert self.staleness is not None
@@ -180,6 +226,8 @@ class Loop:
         self.settle()
         self.comm.barrier()
         epoch.ended = self.clock()
+        if self.meter:
+            epoch.edges.append(self.meter.read_untimed(len(epoch) - 1, epoch.skipped))
         # Another rank's epoch ended first. The rest is read untimed, so that the audit can tell dropped from lost.
         while epoch.dropped and self.skip(dropped=True):
             pass

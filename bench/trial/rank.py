@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from loaderbench import user_code
+from loaderbench import processes, user_code
 from loaderbench.errors import Unavailable
 from loaderbench.loaders.setup import cuda
 from loaderbench.ranks.communicator import Communicator
@@ -43,6 +43,7 @@ class RankContext:
     scratch: Path  # common to this host's ranks
     heartbeat: Any  # the memory that it shares with its watchdog
     cleanup: ExitStack  # unwound once the outcome is safe, so that a library that hangs on closing loses nothing
+    threads: frozenset[int] = frozenset()  # those that ran before the task, such as the process group's
 
     def report_progress(self) -> None:
         self.heartbeat[HEARTBEAT] = time.monotonic()
@@ -84,7 +85,8 @@ def run_rank(request: Request, rank: int, scratch: Path, heartbeat: Any, port: i
             comm = _join(request.ranks, rank, scratch, device)
             # Under torchrun each rank has a watchdog, and so a folder, of its own. A host's ranks use their first's.
             common = comm.all_gather(scratch)[rank - local_rank] if request.ranks.rendezvous else scratch
-            context = RankContext(comm, device, local_ranks, len(request.ranks.here), common, heartbeat, cleanup)
+            forks, threads = len(request.ranks.here), frozenset(processes.thread_ids())
+            context = RankContext(comm, device, local_ranks, forks, common, heartbeat, cleanup, threads)
             outcome: Outcome = user_code.load(request.task)(job, context)
             gc.disable()  # a DataLoader that is collected together with its queues waits 5 s for each worker
             outcome.code = opening.code_of(job.config) if isinstance(job, TrialJob) else {}

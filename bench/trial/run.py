@@ -1,6 +1,9 @@
 """The task that measures."""
 
+import os
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import cast
 
 import psutil
@@ -19,12 +22,16 @@ from loaderbench.ranks.process_group import GroupCommunicator
 from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.timing.aggregator import Aggregator, UnitCounter, units_as_counted, units_by_id
 from loaderbench.timing.batches import joined_ids
+from loaderbench.timing.cpu_costs import cpu_costs
+from loaderbench.timing.cpu_meter import CpuMeter
 from loaderbench.timing.device import DeviceTimer
 from loaderbench.timing.loop import Epoch, Floats, Loop
-from loaderbench.trial.job import Outcome, TrialJob
+from loaderbench.trial.job import THREADS_PER_WORKER, Outcome, TrialJob
 from loaderbench.trial.memory_growth import MemoryWatch, growth_figures
 from loaderbench.trial.opening import LibraryUnderTest, LoaderUnderTest, loader_under_test
 from loaderbench.trial.rank import RankContext, trial_clock
+
+_THREAD_VALUES = 2**16  # torch gives a thread no smaller part of a tensor than half of this
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,13 @@ def run(job: TrialJob, context: RankContext) -> Outcome:
 
 def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext) -> Outcome:
     config, comm = job.config, context.comm
-    consumer = build_consumer(config.model, tested.model_spec(), max(1, usable_cores() // context.local_ranks))
+    meter, spec = CpuMeter(context.threads), tested.model_spec()
+    with meter.leaving_out_new_threads():
+        consumer = build_consumer(config.model, spec, max(1, usable_cores() // context.local_ranks))
+        _start_model_threads()
     step = on_device(consumer.step, context.device, config, tested.finish)
+    is_real_model = "model_threads" in consumer.metrics
+    step = meter.watching(step) if step and is_real_model else step
     device = consumer.device or (torch.cuda if context.device.type == "cuda" else None)
     timer = DeviceTimer(step, device) if step and device else None
     counter = UnitCounter(tested.units, timer or step) if tested.units else None
@@ -53,6 +65,10 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     if isinstance(tested, LibraryUnderTest):
         layout = tested.modality.audit().layout(tested.spec.work, config.batch_size)
     staleness, clock = _staleness_barrier(job, comm), trial_clock(context.heartbeat)
+
+    def on_warm() -> None:
+        meter.list_anew()  # or a worker's start-up might first be seen within the window
+        context.report_warm()
 
     comm.barrier()
     cpu_before, cores_before, opened = cpu_seconds(processes.tree()), CoreTimes.now(), clock()
@@ -67,12 +83,15 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
         staleness=staleness,
         settle=timer.wait if timer else lambda: None,
         wrap_up=lambda: consumer.wrap_up(comm),
-        on_warm=context.report_warm,
+        on_warm=on_warm,
         heartbeat=context.heartbeat,
+        meter=meter,
         clock=clock,
     )
     method = job.method if job.data else job.method.for_own(loop)
-    with MemoryWatch(loop, method.queue, is_on=method.long_s > 0) as memory:
+    with ExitStack() as stack:
+        with meter.leaving_out_new_threads():
+            memory = stack.enter_context(MemoryWatch(loop, method.queue, is_on=method.long_s > 0))
         timing = method.run(loop)
     if timer:
         timer.correct(loop.epochs)
@@ -81,11 +100,14 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     cpu_s = cpu_seconds(tree) - cpu_before
     if job.method.long_s:  # only a long run is sure to be alone: trials that take turns would count each other
         tested.metrics["cpu_contention"] = contention(cores_before, CoreTimes.now(), cpu_s * context.local_ranks)
+    usage = _usage(tree, context)
+    if consumer.step and timing.timed_as == "steady" and not method.once:  # remote reads would count as amplification
+        loop.empty_queue(2 * (method.queue.depth + method.queue.burst))
 
     for epoch in loop.epochs:
         epoch.bring_ids_to_host()
     reads, units = staleness.reads if staleness else 0, counter.counts() if counter else None
-    reports = comm.all_gather(_RankReport(loop.epochs, init_s, cpu_s, _usage(tree, context), layout, reads, units))
+    reports = comm.all_gather(_RankReport(loop.epochs, init_s, cpu_s, usage, layout, reads, units))
     growth, grows = growth_figures(comm.all_gather(memory.growth(timing.length)))
     if comm.rank:
         return Outcome()
@@ -97,6 +119,8 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     aggregator = Aggregator(ranks, timing, in_step=staleness is None)
     outcome = _outcome(aggregator, reports, audit)
     outcome.metrics |= aggregator.long_run_figures(job.method.window_span) | tested.metrics | consumer.metrics
+    if context.threads or not is_real_model:  # outside Linux, a model's threads cannot be told from the loader's
+        outcome.metrics |= cpu_costs(aggregator, method)
     if job.method.once:
         outcome.metrics |= aggregator.first_and_later_epochs()
     outcome.warnings += [*filter(None, [loop.reader.warning]), *empty_batches(ranks), *grows]
@@ -112,6 +136,14 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
     if isinstance(tested, LibraryUnderTest):
         _add_data_figures(outcome, aggregator, tested, reports)
     return outcome
+
+
+def _start_model_threads() -> None:
+    """Start torch's thread pool before the loader's first operation can, which would make it seem the loader's."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.ones(threads * _THREAD_VALUES)
+        # A forked worker lacks those threads, and would wait for them for ever.
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, THREADS_PER_WORKER))
 
 
 def _staleness_barrier(job: TrialJob, comm: Communicator) -> StalenessBarrier | None:

@@ -1,0 +1,105 @@
+"""Reads the CPU time that a rank's loader has used, as batches arrive. `cpu_costs.py` makes figures of the readings."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from loaderbench import processes
+
+_SHARE = 0.002  # of the training thread's time, for reading the clocks, and as much for listing processes and threads
+_SHORTEST_GAP_S = 0.005  # between readings, which bounds their number
+_FIRST_STEPS = 3  # a model starts its threads in these
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """CPU seconds so far. Only the difference between two readings means anything."""
+
+    step: int  # in its epoch, of the batch that had just arrived
+    skipped: int  # the samples of that epoch that had got no step
+    consumer_s: float  # the training thread's, within the loader
+    threads_s: float  # of the loader's other threads in this process, ended ones included
+    children_s: float  # of all processes beneath this one, ended ones included
+    by_thread: dict[int, float]  # the living part of `threads_s`
+
+    @property
+    def total_s(self) -> float:
+        return self.consumer_s + self.threads_s + self.children_s
+
+
+class CpuMeter:
+    """Use it on the training thread only. The loop adds that thread's time within the loader to `consumer_s`.
+
+    Listing the processes and threads takes far longer than reading their clocks, so it is done less often.
+
+    Args:
+        left_out: The ids of threads that are not the loader's.
+    """
+
+    def __init__(self, left_out: Collection[int] = ()) -> None:
+        self.consumer_s = 0.0
+        self.due = self._listing_due = -math.inf  # on the loop's clock
+        self._own = threading.get_native_id()
+        self._left_out = dict.fromkeys(set(left_out) - {self._own}, 0.0)  # with each one's latest CPU time
+        self._threads: set[int] = set()
+        self._children: list[int] = []
+        self._unlisted_s = 0.0  # of the processes that had ended at the last listing
+
+    @contextmanager
+    def leaving_out_new_threads(self, native_only: bool = False) -> Iterator[None]:
+        """Threads that start within the block are the model's or the harness's."""
+        before = processes.thread_ids()
+        yield
+        kept = {thread.native_id for thread in threading.enumerate()} if native_only else set()
+        self._left_out |= dict.fromkeys(processes.thread_ids() - before - kept, 0.0)
+
+    def watching(self, step: Callable[[Any], object]) -> Callable[[Any], object]:
+        """The same step, with the threads that it starts left out, such as those of autograd."""
+        calls = 0
+
+        def watched(batch: Any) -> object:
+            nonlocal calls
+            if (calls := calls + 1) > _FIRST_STEPS:
+                return step(batch)
+            with self.leaving_out_new_threads(native_only=True):  # a loader's thread pool may grow meanwhile
+                return step(batch)
+
+        return watched
+
+    def read_at_arrival(self, now: float, step: int, skipped: int) -> Reading:
+        """Also sets when the next reading is `due`."""
+        began = time.thread_time()
+        if now >= self._listing_due:
+            self.list_anew()
+            self._listing_due = now + (time.thread_time() - began) / _SHARE
+            began = time.thread_time()
+        reading = self._read(step, skipped)
+        self.due = now + max(_SHORTEST_GAP_S, (time.thread_time() - began) / _SHARE)
+        return reading
+
+    def read_untimed(self, step: int, skipped: int) -> Reading:
+        """For a moment outside the timed part, where the listing's cost does not matter."""
+        self.list_anew()
+        return self._read(step, skipped)
+
+    def list_anew(self) -> None:
+        self._threads = processes.thread_ids() - {self._own}
+        self._children = list(processes.children())
+        waited_for = map(processes.waited_for_cpu_seconds, [os.getpid(), *self._children])
+        self._unlisted_s = sum(waited_for)
+
+    def _read(self, step: int, skipped: int) -> Reading:
+        # The time of a process that has been waited for has moved to its parent's account.
+        while None in (children := [processes.own_cpu_seconds(pid) for pid in self._children]):
+            self.list_anew()
+        clocks = {thread: processes.thread_cpu_seconds(thread) for thread in self._threads.union(self._left_out)}
+        living = {thread: seconds for thread, seconds in clocks.items() if seconds is not None}
+        self._left_out |= {thread: living.pop(thread) for thread in living.keys() & self._left_out}
+        threads_s = time.process_time() - time.thread_time() - sum(self._left_out.values())
+        children_s = self._unlisted_s + sum(filter(None, children))
+        return Reading(step, skipped, self.consumer_s, threads_s, children_s, living)
