@@ -2,12 +2,15 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from loaderbench.processes import cpu_seconds, tree
 
 _PROCESS = Path("/proc/self")
 # A limit, the bytes in use, and the entries of memory.stat for the cached files among them, under cgroup v2 and v1.
@@ -84,6 +87,15 @@ class CoreTimes(NamedTuple):
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(every))
         own = [times for core, times in enumerate(every) if core in allowed] or every
         return cls(len(own), sum(map(sum, own)), sum(times.idle + getattr(times, "iowait", 0) for times in own))
+
+
+def others_share(seconds: float) -> float:
+    """Watch for that long, and return the share of the cores that went to programs other than this one's tree."""
+    own_s, before = cpu_seconds(tree()), CoreTimes.now()
+    time.sleep(seconds)
+    after, own_s = CoreTimes.now(), cpu_seconds(tree()) - own_s
+    total = after.total - before.total
+    return max(0.0, 1 - (after.idle - before.idle + own_s) / total) if total else 0.0
 
 
 def contention(before: CoreTimes, after: CoreTimes, own_s: float) -> float:

@@ -87,7 +87,7 @@ def sleeping_transform(spec: Any) -> Callable[[Any], torch.Tensor]:
     image = torch.zeros(3, *spec.size)
 
     def transform(_: Any) -> torch.Tensor:
-        time.sleep(0.002)
+        time.sleep(0.0005)
         return image
 
     return transform

@@ -26,7 +26,7 @@ from loaderbench.settings import Config
 from loaderbench.storage.stores import Sources
 from loaderbench.sweep import support
 from loaderbench.sweep.support import adapter_of, dataset_forecast
-from loaderbench.timing.protocols import Method, guessed_queue, too_few_batches
+from loaderbench.timing.protocols import Method, guessed_queue, too_little_data
 from loaderbench.timing.window import Queue
 from loaderbench.trial.job import Outcome, Samples, of_error
 
@@ -94,12 +94,12 @@ def sized_for_windows(configs: Sequence[Config]) -> list[Config]:
         if not catalog.is_generated(config.dataset.name) or config.dataset.knobs["samples"] or config.filter != "none":
             continue
         usual = support.dataset_forecast(config)
-        needed = _queue(config).epoch_batches * config.batch_size * config.ranks
+        needed = _samples_for_window(config)
         if usual and needed > usual.samples and _method(config, None).wants_window:
             size = 5000 * math.ceil(needed * usual.documents_each / 5000)
             sizes[_data_of(config)] = max(sizes.get(_data_of(config), 0), size)
     for size in sizes.values():
-        log.info("Generating %s samples, so that every configuration has room for a steady window", f"{size:,}")
+        log.info("Generating %s samples, so that every configuration can be timed steadily", f"{size:,}")
     return [
         config.with_keys({"dataset.samples": size}) if (size := sizes.get(_data_of(config), 0)) else config
         for config in configs
@@ -127,8 +127,12 @@ def plan_all(configs: Sequence[Config], data_dir: Path, sources: Sources | None 
 
 def timed_alike(plans: Sequence[Plan]) -> list[Plan]:
     """If one configuration has no room for a steady window, all that read the same samples time whole epochs."""
-    short = sorted((plan for plan in plans if isinstance(plan, RunnablePlan) and plan.lacks_room), key=_shortage)
-    reasons = {_reads(plan): too_few_batches(plan.method.length, plan.method.queue.epoch_batches) for plan in short}
+    short = [plan for plan in plans if isinstance(plan, RunnablePlan) and plan.lacks_room]
+    reasons = {}
+    for plan in sorted(short, key=lambda plan: _samples_for_window(plan.config)):  # the largest need stays
+        assert plan.samples is not None
+        what = "samples" if plan.config.filter == "none" else "samples that pass the filter"
+        reasons[_reads(plan)] = too_little_data(plan.samples.per_epoch, _samples_for_window(plan.config), what)
     return [plan.timed_by_epochs(reasons[_reads(plan)]) if _reads(plan) in reasons else plan for plan in plans]
 
 
@@ -210,8 +214,8 @@ def _method(config: Config, samples: Samples | None) -> Method:
     )
 
 
-def _shortage(plan: Plan) -> float:
-    return plan.method.queue.epoch_batches / plan.method.length
+def _samples_for_window(config: Config) -> int:
+    return _queue(config).epoch_batches * config.batch_size * config.ranks
 
 
 def _data_of(config: Config) -> str:

@@ -1,5 +1,6 @@
 """How long a sweep will take, and its progress: a bar on a terminal, and a line per trial elsewhere."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,8 @@ from loaderbench.storage.settings import read_shape
 from loaderbench.sweep.plan import Plan, RunnablePlan, Trial
 from loaderbench.sweep.support import adapter_of, dataset_forecast
 from loaderbench.trial.job import Outcome
+
+log = logging.getLogger(__name__)
 
 # Rough costs on one core of a modest server.
 _TRIAL_S = 1.0
@@ -119,6 +122,9 @@ class Display:
         if not self.waiting:  # trials of a round may take turns, so each is charged an equal part of its time
             plans = [id(each.plan) for each in self.together if isinstance(each.plan, RunnablePlan)]
             self.took |= {plan: (time.monotonic() - self.began) / len(plans) for plan in plans}
+        for warning in outcome.warnings if trial.plan.samples is None else ():
+            if warning.code == "too_few_batches":  # only a trial can tell the length of a user's loader
+                log.warning("%s", warning.text, extra={"once": True})
         if not console.is_terminal:
             row = {**outcome.metrics, "unit": trial.plan.unit}
             speed = rate(row, "sustained_samples_per_s" if trial.plan.method.long_s else "")

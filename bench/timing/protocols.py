@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loaderbench.errors import Unsupported, UsageError
-from loaderbench.formatting import counted
 from loaderbench.results.columns import CodedWarning
 from loaderbench.timing.loop import MOST_STEPS, Endless, Loop
 from loaderbench.timing.window import FIRST_STEPS, Queue, Window, steady_steps
@@ -116,11 +115,12 @@ def long_run(loop: Loop, seconds: float, queue: Queue, once: bool, length: float
     return Timing("long", windows)
 
 
-def too_few_batches(batches: float, needed: int) -> CodedWarning:
+def too_little_data(present: int, needed: int, what: str) -> CodedWarning:
+    """`what` was counted, such as `samples`."""
     return CodedWarning(
         "too_few_batches",
-        f"Too little data to time steadily, so whole epochs were timed, each with its start-up: supply at least "
-        f"{counted(needed, 'batch')} an epoch, where there are {batches:.0f}.",
+        f"Too little data to time steadily: supply at least {needed:,} {what}, not {present:,}. "
+        "Whole epochs are timed instead, each with its start-up.",
     )
 
 
@@ -240,7 +240,7 @@ class Method:
         if (length := length_of(loader)) is None:
             return method
         if method.wants_window and length < (needed := method.queue.epoch_batches):
-            method = replace(method, whole=True, warnings=(too_few_batches(length, needed),))
+            method = replace(method, whole=True, warnings=(too_little_data(length, needed, "batches an epoch"),))
         return replace(method, length=length)
 
     def for_own(self, loop: Loop) -> "Method":

@@ -27,7 +27,7 @@ def test_a_row_has_its_figures_and_a_trace_that_gives_them(trials, results):
 def test_too_few_batches_for_one_times_whole_epochs_for_all(trials):
     rows = trials("dataset.samples=400 protocol.seconds=0.05 workers=0 batch_size=4,100")
     assert [row["timed_as"] for row in rows] == ["epochs", "epochs"]
-    assert all("an epoch has 4," in row["warnings"] and row["samples"] % 400 == 0 for row in rows)
+    assert all("at least 2,000 samples, not 400" in row["warnings"] and row["samples"] % 400 == 0 for row in rows)
 
 
 def test_progress_names_what_sets_a_trial_apart(trials, capsys):
