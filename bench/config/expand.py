@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from platformdirs import user_cache_path
 
@@ -51,15 +51,43 @@ _PLAIN_KEYS = [field.name for field in fields(Config) if field.name not in GROUP
 _MOST_ALIKE = 10  # combinations that turn out to be one configuration; past this they are not even listed
 
 
-def expand(overrides: Sequence[str], sweep: bool, groups: Groups) -> tuple[list[Config], RunOptions]:
+class Stage(NamedTuple):
+    """The sweep that was typed, or a preset that `then` has follow it."""
+
+    configs: list[Config]
+    options: RunOptions
+
+
+def expand(overrides: Sequence[str], sweep: bool, groups: Groups) -> Stage:
     """Every distinct configuration, checked. What is typed replaces the same key in each grid of a preset."""
+    return stages_of(overrides, sweep, groups, follows=False)[0]
+
+
+def stages_of(overrides: Sequence[str], sweep: bool, groups: Groups, follows: bool = True) -> list[Stage]:
+    """The same, and the presets that follow. Each gets the typed keys, and one of them at least must read each key."""
     is_preset = any(override.lstrip("+").startswith("experiment=") for override in overrides)
-    typed = parse(overrides, sweep or is_preset, groups.options)
-    parts = _parts(typed, groups, most_values(overrides))
-    configs, options = _configs(parts)
+    typed, most = parse(overrides, sweep or is_preset, groups.options), most_values(overrides)
+    chain, followed = [_parts(typed, groups, most)], []
+    shared = {key: values for key, values in typed.items() if key != "then"}
+    while follows and (preset := chain[-1][0].grid.get("then", [None])[0]) not in (None, DEFAULT):
+        if preset in followed:
+            raise UsageError(f"then={preset} leads back to itself: end the last preset with then=null.")
+        followed.append(preset)
+        chain.append(_parts(shared | {"experiment": [preset]}, groups, most))
+    parts = [part for own in chain for part in own]
+    _check_typed(typed, parts)
+    stages = [Stage(*_configs(own)) for own in chain]
+    configs = [config for stage in stages for config in stage.configs]
     if all(config.storage.name == "local" for config in configs):
         _check_local(configs, parts, typed)
-    return configs, options
+    return stages
+
+
+def _check_typed(typed: Grid, parts: Sequence["_Part"]) -> None:
+    added = {key for part in parts for key, values in part.grid.items() if isinstance(values, Added)}
+    in_files = {key for part in parts for key in part.composed.keys}
+    keys = typed.keys() - {name for part in parts for name in part.variables}
+    _check_keys(keys, added | in_files, [part.composed for part in parts], parts[0].groups)
 
 
 def _check_local(configs: Sequence[Config], parts: Sequence["_Part"], typed: Grid) -> None:
@@ -76,7 +104,9 @@ def _check_local(configs: Sequence[Config], parts: Sequence["_Part"], typed: Gri
 
 def config_from_keys(keys: Mapping[str, Any], groups: Groups) -> Config:
     """One configuration from typed values, as `Config.keys` gives them: a user's own knobs need no `+`."""
-    (config,), _ = _configs(_parts({key: Added([value]) for key, value in keys.items()}, groups, MOST_VALUES))
+    typed: Grid = {key: Added([value]) for key, value in keys.items()}
+    _check_typed(typed, parts := _parts(typed, groups, MOST_VALUES))
+    (config,), _ = _configs(parts)
     return config
 
 
@@ -162,7 +192,6 @@ def _parts(typed: Grid, groups: Groups, most: int) -> list[_Part]:
     for composed in running:
         for key in composed.knobs.keys() - variables:
             _check_keys([key], {key}, [composed], groups, f"In {composed.knobs[key]}.yaml: ")
-    _check_keys(typed.keys() - variables, added | in_files, running, groups)
     # The knobs in a file may belong to an option that was typed over.
     _check_keys(in_files.union(*written) - variables, added | in_files, running + typed_over, groups)
     return [_Part(composed, grid, sorted(variables), groups) for composed, grid in parts]
