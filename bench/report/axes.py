@@ -64,7 +64,7 @@ def _of_setting(
     line = max(lines, key=len)
     choice = chooser.choose(line)
     best = phrase_of(key, choice.entry.configuration.keys)
-    return AxisFinding(f"{_SETTINGS[key]}: {choice.entry.name} does best with {best}. {choice.reason}", line)
+    return AxisFinding(f"{_SETTINGS[key]}: for {choice.entry.name}, {best} will do. {choice.reason}", line)
 
 
 def _along(

@@ -14,6 +14,7 @@ from loaderbench.report.demand import (
     costs_table,
     is_remote,
     rankings_by_storage,
+    storage_of,
     storage_results,
     storage_sentence,
     storage_table,
@@ -21,6 +22,7 @@ from loaderbench.report.demand import (
 from loaderbench.report.ranking import Ranking
 from loaderbench.results.costs import Costs
 from loaderbench.results.grouping import BY_FILTER, BY_MODEL, BY_RANKS, BY_STORAGE, Axis, group
+from loaderbench.results.naming import ConfigNames
 from loaderbench.results.statistics import Interval
 
 _QUESTIONS = {
@@ -38,6 +40,7 @@ class Decision:
     host_cores: int | None
     storages: Sequence[StorageResult]
     findings: Sequence[AxisFinding]
+    names: ConfigNames
     axis: Axis | None  # the one that the headline answers, if it is not the library
 
     @classmethod
@@ -50,15 +53,16 @@ class Decision:
             cores: Each machine's usable ones.
             axis: The one that was swept, if any.
         """
-        remote = filter(is_remote, rankings_by_storage(ranked) if axis is BY_STORAGE else ())
-        ranking = next(remote, ranked[0])
+        by_storage = rankings_by_storage(ranked)
+        is_of_storage = axis is BY_STORAGE and any(each is ranked[0] for each in by_storage)
+        ranking = next(filter(is_remote, by_storage), ranked[0]) if is_of_storage else ranked[0]
         choice = chooser.choose(ranking.candidates)
         chosen = choice.entry.configuration
         storages = storage_results(ranked, chooser, choice.entry.name, cores)
         findings = axis_findings(chosen, chooser)
-        is_answered = axis is BY_STORAGE or any(finding.axis is axis for finding in findings)
+        is_answered = is_of_storage or any(finding.axis is axis for finding in findings)
         host_cores = cores.get(chosen.keys.get("machine_id", ""))
-        return cls(ranking, choice, host_cores, storages, findings, axis if is_answered else None)
+        return cls(ranking, choice, host_cores, storages, findings, chooser.names, axis if is_answered else None)
 
     @property
     def question(self) -> str:
@@ -72,8 +76,11 @@ class Decision:
         is_of_storage = self.axis is BY_STORAGE
         cost = cost_sentence(self.costs, self.host_cores)
         storage = storage_sentence([each.chosen for each in self.storages], self.choice.entry.name, is_of_storage)
-        if all(each.ranking is not self.ranking for each in self.storages):
-            storage += f" That is on another workload: {self.storages[0].ranking.title}."
+        own, theirs = (
+            self.names.phrases(each.workload, BY_STORAGE.keys) for each in (self.ranking, self.storages[0].ranking)
+        )
+        if apart := [phrase for phrase in theirs if phrase not in own]:
+            storage += f" (Storage was measured with: {', '.join(apart)}.)"
         if is_of_storage:
             return [storage, self._advice, cost]
         headline = [finding.sentence for finding in self.findings if finding not in self.further_findings]
@@ -102,8 +109,8 @@ class Decision:
             return self.ranking.answer
         if entry.speeds.broke_down:
             return "Take none of these yet: none got through its long run."
-        here = (each.chosen.storage for each in self.storages if each.ranking is self.ranking and self.storages[1:])
-        take = next((f"From {storage}, take" for storage in here), "Take")
+        is_for_all = self.axis is not BY_STORAGE and all(each.chosen.entry.name == entry.name for each in self.storages)
+        take = "Take" if is_for_all else f"From {storage_of(entry.configuration, self.names)}, take"
         settings = f" with {listed(entry.settings.split(', '), most=8)}" if entry.settings else ""
         return f"{take} {entry.name}{settings}. {self.choice.reason}".strip()
 

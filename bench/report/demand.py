@@ -11,7 +11,7 @@ from loaderbench.report.ranking import Ranking, RankingEntry
 from loaderbench.report.safety import without_empty_columns
 from loaderbench.results.costs import Costs, demand_words
 from loaderbench.results.grouping import BY_STORAGE, Configuration, Pair, frozen, group, only, pairs, without
-from loaderbench.results.naming import brings_own_data, change_in_words
+from loaderbench.results.naming import ConfigNames, brings_own_data, change_in_words
 from loaderbench.results.statistics import MARGIN, Interval
 
 _BUSY = 0.8  # of the cores that it could use: a loader that keeps so many busy is not waiting for its storage
@@ -94,6 +94,11 @@ def is_remote(ranking: Ranking) -> bool:
     return _is_remote(ranking.entries[0].configuration)
 
 
+def storage_of(configuration: Configuration, names: ConfigNames) -> str:
+    storage = names.describe(only(configuration.keys, BY_STORAGE.keys))
+    return storage if storage and not brings_own_data(configuration.keys) else "its own storage"
+
+
 def storage_results(
     ranked: Sequence[Ranking], chooser: Chooser, preferred: str, cores: Mapping[str, int]
 ) -> list[StorageResult]:
@@ -102,15 +107,15 @@ def storage_results(
 
     def delivery(entry: RankingEntry) -> Delivery:
         own = entry.configuration
-        storage = chooser.names.describe(only(own.keys, BY_STORAGE.keys))
-        storage = storage if storage and not brings_own_data(own.keys) else "its own storage"
-        return Delivery(storage, entry, local.get(own), cores.get(own.keys.get("machine_id", "")))
+        return Delivery(
+            storage_of(own, chooser.names), entry, local.get(own), cores.get(own.keys.get("machine_id", ""))
+        )
 
-    trials = []
+    results = []
     for ranking in rankings_by_storage(ranked):
         chosen = chooser.choose(ranking.candidates, preferred).entry
-        trials.append(StorageResult(ranking, list(map(delivery, ranking.entries)), delivery(chosen)))
-    return trials
+        results.append(StorageResult(ranking, list(map(delivery, ranking.entries)), delivery(chosen)))
+    return results
 
 
 def cost_sentence(costs: Costs, host_cores: int | None) -> str:
@@ -124,7 +129,7 @@ def cost_sentence(costs: Costs, host_cores: int | None) -> str:
         cost = f"Each core loads {per_core}{host}."
     if not costs.bound:
         return cost
-    limit = f"the training thread allows at most {amount(costs.bound.value)} samples/s"
+    limit = f"the training thread allows about {amount(costs.bound.value)} samples/s at most"
     too_few = ", which is less than the demand" * is_bound_below_demand(costs)
     return f"{cost} However many workers run, {limit}{too_few}."
 

@@ -12,7 +12,7 @@ from loaderbench.errors import UsageError
 from loaderbench.formatting import amount, bounds, counted, times
 from loaderbench.report import overview as notices
 from loaderbench.report.figures.by_loader import ranked_speeds
-from loaderbench.report.figures.gallery import choose_charts, draw_figures
+from loaderbench.report.figures.gallery import HEADLINE, choose_charts, draw_figures
 from loaderbench.report.overview import TEXT_COLUMNS, Overview, variations
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.paper import findings
@@ -22,8 +22,6 @@ from loaderbench.results.folder import replacing, write_json
 from loaderbench.results.grouping import Configuration, group
 from loaderbench.results.load import Results
 from loaderbench.results.tables import save_tables
-
-HEADLINE = ("speed_by_batch_size", "speed_by_workers", "speed_by_model", "speed_by_filter", "time_by_storage")
 
 
 def write_pages(overview: Overview, figures: Mapping[str, Any], out: Path) -> None:

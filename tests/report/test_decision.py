@@ -32,7 +32,7 @@ def test_three_lines_say_what_to_take_what_it_costs_and_what_the_storage_must_de
     assert lines(ran("webdataset", 1500) + ran("pytorch", 1200, 0.01)) == [
         "Take webdataset with 2 workers and batch 64. It has 1.25× (1.23–1.27) the speed of pytorch.",
         "Each accelerator needs 3.00 cores (3.00–3.00) to load 1,000 samples/s; this host has 8. "
-        "However many workers run, the training thread allows at most 10,000 samples/s.",
+        "However many workers run, the training thread allows about 10,000 samples/s at most.",
         "Storage must deliver 1,000 samples/s (40.0 MB/s) for each accelerator. "
         "Local disk, from the page cache, keeps up: it delivers 1,500 samples/s (60.0 MB/s), 150% of the demand.",
     ]
@@ -136,6 +136,15 @@ def test_each_storage_is_judged_with_the_library_that_suits_it():
     assert "MinIO keeps up: it delivers 1,100 samples/s (44.0 MB/s) with webdataset" in early
 
 
+def test_storage_that_was_timed_apart_from_a_race_says_so_and_does_not_head_it():
+    small = {"dataset.samples": 640, "protocol": "epochs"}
+    rows = ran("pytorch", 1500, cells={"raced": True}) + ran("webdataset", 1200, 0.01, cells={"raced": True})
+    advice, _, storage = lines(rows + ran("pytorch", 1400, **small) + ran("pytorch", 400, 0.01, **small, **MINIO))
+    assert advice.startswith("Take pytorch")
+    assert "MinIO does not keep up: it delivers 400 samples/s" in storage
+    assert storage.endswith("(Storage was measured with: 640 images, whole epochs.)")
+
+
 def test_without_a_demand_the_key_is_named():
     _, cost, storage = lines(ran("pytorch", 600, cells={"demand": None}))
     assert cost.startswith("Each core loads 333 samples/s")
@@ -160,7 +169,7 @@ def test_trials_along_the_axes_leave_a_race_s_decision_as_it_was():
     axes = [row for workers in (0, 1, 2) for row in ran("pytorch", 500 * 1.5**workers, workers=workers, **brief)]
     axes += ran("pytorch", 1900, 0.01, ranks=2, **brief) + ran("pytorch", 900, 0.01, filter="paper", **brief)
     assert lines(race + axes) == lines(race)
-    assert "Workers: pytorch does best with 2 workers. It has 1.50×" in ranking_text(overview_of(race + axes))
+    assert "Workers: for pytorch, 2 workers will do. It has 1.50×" in ranking_text(overview_of(race + axes))
 
 
 def test_decision_json_and_both_pages_open_with_the_same_decision(tmp_path, no_gallery):
