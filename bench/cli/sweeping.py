@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import yaml
 
 from loaderbench.cli.keys import Arguments
-from loaderbench.config.expand import expand
+from loaderbench.config.expand import Stage, stages_of
 from loaderbench.config.groups import Groups
 from loaderbench.config.rules import for_verifying
 from loaderbench.errors import UsageError
@@ -29,13 +29,6 @@ if TYPE_CHECKING:
     from loaderbench.sweep.launcher import Launcher
 
 log = logging.getLogger(__name__)
-
-
-class Stage(NamedTuple):
-    """The sweep that was typed, or a preset that `then` has follow it."""
-
-    configs: list[Config]
-    options: RunOptions
 
 
 def sweep(command: str, arguments: Arguments) -> int:
@@ -84,19 +77,6 @@ def sweep(command: str, arguments: Arguments) -> int:
             rows = measure(folder)
     finish(folder)
     return exit_status(rows)
-
-
-def stages_of(overrides: Sequence[str], multirun: bool, groups: Groups) -> list[Stage]:
-    """A preset that follows gets the same typed keys."""
-    stages = [Stage(*expand(overrides, multirun, groups))]
-    typed = [one for one in overrides if one.partition("=")[0].strip("+~ ") not in ("experiment", "then")]
-    followed = []
-    while preset := stages[-1].options.then:
-        if preset in followed:
-            raise UsageError(f"then={preset} leads back to itself: end the last preset with then=null.")
-        followed.append(preset)
-        stages.append(Stage(*expand([f"experiment={preset}", *typed], multirun, groups)))
-    return stages
 
 
 def _configs_of(stages: Sequence[Stage]) -> list[Config]:

@@ -1,8 +1,7 @@
 import pytest
 
 from commands import OWN_CODE, own, rows_of
-from loaderbench.cli.sweeping import stages_of
-from loaderbench.config.expand import expand
+from loaderbench.config.expand import expand, stages_of
 from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
 from loaderbench.sweep.plan import _queue, sized_for_windows, trial_of
@@ -63,6 +62,16 @@ def test_a_preset_follows_the_answer_in_whole_rounds_within_what_is_left_of_the_
     assert len({row["heat"] for row in rows}) == 3
     assert not any(row["raced"] for row in rows)
     assert done.stdout.index("1 trial of") < done.stdout.index("5 trials of")
+
+
+def test_a_typed_key_reaches_the_presets_that_read_it():
+    keys = ["experiment=quick", "network=aws", "model.step_ms=5", "protocol.seconds=2"]
+    race, storage, axes = (stage.configs for stage in stages_of(keys, False, Groups()))
+    assert {config.protocol.knobs["seconds"] for config in race} == {2}
+    assert {config.network.name for config in storage} == {"direct", "aws"}
+    assert {config.model.knobs.get("step_ms") for config in axes} == {None, 5}
+    with pytest.raises(UsageError, match="belongs to protocol=cutoff"):
+        stages_of(["experiment=quick", "protocol.batches=5"], False, Groups())
 
 
 def test_then_can_be_typed_away_and_cannot_loop(tmp_path):
