@@ -61,13 +61,14 @@ def sweep(command: str, arguments: Arguments) -> int:
             if command == "verify":
                 trials = in_rounds(command, plans[0], options.repeats or 1)
                 return running.run([replace(trial, audits_resume=True) for trial in trials], folder, launcher)
-            rows, spare_s = list[TrialRow](), 0.0
+            rows, spare_s, decision = list[TrialRow](), 0.0, ""
             for stage, own in zip(stages, plans, strict=True):
                 race = Race(own, running, folder, launcher, options=stage.options)
                 spare_s = race.run(spare_s)
                 rows += race.rows + race.long_runs
                 if stage.options.then and is_lead:
-                    _show_decision(folder, stage.options.then)
+                    decision = _show_decision(folder, decision)
+                    log.info("Going on with experiment=%s. Ctrl-C keeps what has been measured.", stage.options.then)
             return rows
 
         if not is_lead:
@@ -83,14 +84,17 @@ def _configs_of(stages: Sequence[Stage]) -> list[Config]:
     return list({config.id: config for stage in stages for config in stage.configs}.values())
 
 
-def _show_decision(folder: ResultFolder, following: str) -> None:
+def _show_decision(folder: ResultFolder, shown: str) -> str:
+    """Prints the decision so far, unless it is the one already `shown`, and returns it."""
     from loaderbench.report import terminal
     from loaderbench.report.overview import Overview
     from loaderbench.results.load import read_results
 
-    terminal.show(terminal.ranking_text(Overview.of(read_results([folder.path]))))
-    sys.stdout.flush()  # or a pipe would hold it back until the end
-    log.info("Going on with experiment=%s. Ctrl-C keeps what has been measured.", following)
+    text = terminal.decision_text(Overview.of(read_results([folder.path])))
+    if text != shown:
+        terminal.show(f"\n{text}\n")
+        sys.stdout.flush()  # or a pipe would hold it back until the end
+    return text
 
 
 def show(configs: Sequence[Config], options: RunOptions, arguments: Arguments) -> int:

@@ -61,7 +61,8 @@ def test_a_preset_follows_the_answer_in_whole_rounds_within_what_is_left_of_the_
     assert sorted(row["seed"] + row["repeat"] for row in rows) == ["00", "10", "11", "20", "21"]
     assert len({row["heat"] for row in rows}) == 3
     assert not any(row["raced"] for row in rows)
-    assert done.stdout.index("1 trial of") < done.stdout.index("5 trials of")
+    early, final = done.stdout.strip().split("\n\n", 1)
+    assert ("samples/s" in early, "5 trials of" in final) == (True, True)
 
 
 def test_a_typed_key_reaches_the_presets_that_read_it():

@@ -135,7 +135,8 @@ def time_by_storage(panel: Panel, names: ConfigNames) -> Chart:
     if demand:
         keep_up = {Costs.of(each).keeps_up for each in panel.measured}
         title += ". All keep up with the demand" * (keep_up == {True})
-        title += ". None meets the demand on any storage" * (keep_up == {False})
+        if keep_up == {False} and first == "local disk":  # so the remote storage is not what falls short
+            title += ". Even from local disk, none meets the demand"
         ranks = panel.fixed["ranks"]
         line = Threshold(ranks * demand.samples_per_s, "demand" + f" of {ranks} ranks" * (ranks > 1))
         note += f" Demand: {demand_words(demand)}."
