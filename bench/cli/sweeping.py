@@ -19,8 +19,8 @@ from loaderbench.ranks.communicator import torchrun_size
 from loaderbench.results.columns import WENT_WRONG, TrialRow
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import Config, RunOptions
+from loaderbench.sweep.forecast import announce_data, announce_run
 from loaderbench.sweep.plan import Plan, in_rounds, require_memory, sized_for_windows
-from loaderbench.sweep.progress import forecast
 from loaderbench.sweep.race import Race
 from loaderbench.sweep.records import open_destination
 from loaderbench.sweep.sweep import Sweep
@@ -51,11 +51,13 @@ def sweep(command: str, arguments: Arguments) -> int:
             logging.getLogger("loaderbench").setLevel(logging.ERROR)
         if command == "prepare":
             return _prepare(running, running.plan(configs))
-        for number, stage in enumerate(stages if command == "run" else ()):
-            log.info("%s%s", "Then: " * bool(number), forecast(*stage))
+        if command == "run":
+            announce_data(configs)
         if launcher is None:
             running.warm_up()
         plans = [running.plan(stage.configs) for stage in stages]  # so bad data is refused before any trial
+        if command == "run":
+            announce_run([(own, stage.options) for own, stage in zip(plans, stages, strict=True)], launcher is None)
 
         def measure(folder: ResultFolder) -> list[TrialRow]:
             if command == "verify":
