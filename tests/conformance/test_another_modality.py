@@ -22,7 +22,7 @@ def run(sweep, results, monkeypatch):
     monkeypatch.setitem(catalog.SOURCES, "tunes", f"{toy_modality.__file__}:Tunes")
 
     def run(overrides, command="verify"):
-        configs, _ = expand(f"gpus=0 batch_size=8 protocol=epochs {overrides}".split(), True, Groups())
+        configs, _ = expand(f"gpus=0 batch_size=8 protocol=epochs decoder=pil {overrides}".split(), True, Groups())
         plans = sweep.plan([replace(config, dataset=Choice("tunes")) for config in configs])
         return sweep.run(in_rounds(command, plans, 1), results)
 

@@ -72,6 +72,9 @@ def add_other_modalities(home):
     for modality, name in {"audio": "recordings", "video": "clips"}.items():
         (case,) = find_modality(modality).conformance_cases("basics", home)
         case.keys["dataset.path"].rename(home / name)
+    recording = min(home.glob("recordings/**/*.wav")).read_bytes()
+    rows = [f"{write(home / 'cv' / 'clips' / f'{id}.wav', recording).name}\t{'fm'[id % 2]}" for id in range(IMAGES)]
+    write(home / "cv" / "train.tsv", "\n".join(["path\tgender", *rows]).encode())
 
 
 def add_results(home, text):
@@ -103,7 +106,7 @@ def aws_profile(home, monkeypatch):
 @pytest.mark.slow
 def test_the_commands_run(block, home, command, request):
     add_results(home, block)
-    if "dataset=text" in block:
+    if "dataset=text" in block or "dataset=audio" in block:
         add_other_modalities(home)
     if "s3://" in block or "minio" in block:
         request.getfixturevalue("aws_profile")
