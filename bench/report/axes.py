@@ -91,5 +91,5 @@ def _changes(by_library: dict[str, Pair]) -> str:
     if near := {name: ratio for name, ratio in rest.items() if ratio.is_near_one}:
         parts.append(f"no change shown for {listed(list(near))} (within {reach_in_words(near.values())})")
     if unknown := [name for name in rest if name not in near]:
-        parts.append(f"inconclusive for {listed(unknown)}")
+        parts.append(f"inconclusive for {listed(unknown)}" if parts else "inconclusive")
     return "; ".join(parts)

@@ -12,9 +12,10 @@ from loaderbench.report.safety import without_empty_columns
 from loaderbench.results.costs import Costs, demand_words
 from loaderbench.results.grouping import BY_STORAGE, Configuration, Pair, frozen, group, only, pairs, without
 from loaderbench.results.naming import ConfigNames, brings_own_data, change_in_words
-from loaderbench.results.statistics import MARGIN, Interval
+from loaderbench.results.statistics import Interval
 
 _BUSY = 0.8  # of the cores that it could use: a loader that keeps so many busy is not waiting for its storage
+_FAR_SLOWER = 0.5
 _MOSTLY_CACHED = 0.5
 _MOST_ROWS = 60
 
@@ -67,8 +68,9 @@ class Delivery:
             return True
         if self.from_local and (ratio := self.against_local):
             local = _busy_cores(self.from_local)
-            is_as_busy = busy >= _BUSY * local if busy and local else ratio.value >= 1 / MARGIN
-            return is_as_busy and not Costs.of(self.from_local).keeps_up
+            is_as_busy = bool(busy and local and busy >= _BUSY * local)
+            is_slower = ratio.verdict == "slower" or ratio.value < _FAR_SLOWER  # noise must not blame the storage
+            return (is_as_busy or not is_slower) and not Costs.of(self.from_local).keeps_up
         processes = max(keys.get("workers", 0), 1) * keys.get("ranks", 1)
         return bool(busy and busy >= _BUSY * min(processes, self.host_cores or math.inf))
 

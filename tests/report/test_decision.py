@@ -122,6 +122,11 @@ def test_a_sweep_over_storage_is_headed_by_whether_it_keeps_up(local, speed, kee
     assert decision.as_json()["storage"]["minio"]["keeps_up"] is keeps_up
 
 
+def test_noise_does_not_blame_the_storage_where_local_disk_falls_short_too():
+    decision = overview_of(ran("pytorch", 460) + ran("pytorch", 340, 0.3, **MINIO)).decision
+    assert [storage.chosen.keeps_up for storage in decision.storages] == ["CPU-bound", "CPU-bound"]
+
+
 def test_each_storage_is_judged_with_the_library_that_suits_it():
     rows = ran("pytorch", 1500) + ran("webdataset", 1200, 0.01)
     rows += ran("pytorch", 300, **MINIO) + ran("webdataset", 1100, 0.01, **MINIO)
