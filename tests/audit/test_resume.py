@@ -84,6 +84,7 @@ def test_on_large_data_it_stops_late_so_that_the_restarts_are_short():
 
 def test_verify_audits_libraries_and_the_report_sets_that_beside_their_speed(command, tmp_path):
     keys = "-m loader=pytorch,webdataset workers=0 dataset.samples=65 dataset.image_size=16 batch_size=8 gpus=0 out=out"
+    keys += " loader.shuffle_buffer=8"  # the report gives no quality for data that fits the buffer
     assert command(f"run {keys} repeats=1 protocol=epochs").returncode == 0
     done = command(f"verify {keys}")
     rows = {row["loader"]: row for row in rows_of(tmp_path / "out") if row["command"] == "verify"}
