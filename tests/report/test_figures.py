@@ -163,6 +163,17 @@ def test_a_line_never_joins_two_ways_of_timing(tmp_path):
     assert "timed another way" in chart.note
 
 
+def test_two_ways_of_timing_are_two_lines_that_are_not_compared(tmp_path):
+    rows = []
+    for size, timed_as in {16: "steady", 32: "steady", 128: "epochs", 256: "epochs"}.items():
+        rows += trials(*around(size), batch_size=size, cells={"timed_as": timed_as})
+    (chart,) = charts_of(tmp_path, rows)["speed_by_batch_size"]
+    lines = {line.get_label(): line.get_ydata() for line in drawn(chart).axes[0].lines}
+    assert lines["pytorch, steady window"] == pytest.approx([16, 32])
+    assert lines["pytorch, protocol=steady, whole epochs"] == pytest.approx([128, 256])
+    assert "no loader has a comparable result" in chart.title
+
+
 def test_storage_shows_the_slow_down_over_local_and_calls_the_link_simulated(tmp_path):
     rows = trials(9.0, 9.0, protocol="epochs", cells={"total_s": 10.0})
     rows += trials(9.0, 9.0, protocol="epochs", storage="minio", network="aws", cells={"total_s": 11.3})

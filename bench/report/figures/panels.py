@@ -75,7 +75,7 @@ def _panel(alike: list[Configuration], asked: list[Configuration], axis: Sequenc
         if len(places) > 1:
             series[label] = [max(there, key=alike.__contains__) for there in places.values()]
     gaps = {each: "timed another way" if each.speed else each.status for each in members if each not in alike}
-    # Where the axis changes the data, `fixed` has no fingerprint, and would be described as a loader's own data.
+    # Not from `fixed`: where the axis changes the data, that has no fingerprint and would read as a loader's own data.
     phrases = names.phrases(without(alike[0].keys, LOADER), hide=axis)
     return Panel(fixed, phrases, series, gaps)
 
@@ -84,10 +84,12 @@ def _joined(lone: Sequence[Panel]) -> Panel:
     """One panel for these, in which each label says what sets its series apart."""
     fixed = {key: value for key, value in lone[0].fixed.items() if all(one.fixed.get(key) == value for one in lone)}
     common = [phrase for phrase in lone[0].phrases if all(phrase in one.phrases for one in lone)]
-    series = {
-        ", ".join([label, *(phrase for phrase in one.phrases if phrase not in common)]): line
-        for one in lone
-        for label, line in one.series.items()
-    }
-    gaps = {each: one.gaps[each] for one in lone for each in one.members if each in one.gaps}
+    measured = {each for one in lone for each in one.measured}
+    series, gaps = {}, dict[Configuration, str]()
+    for one in lone:
+        ((loader, line),) = one.series.items()
+        label = ", ".join([loader, *(phrase for phrase in one.phrases if phrase not in common)])
+        # One that was timed another way is no gap here if another of the series shows it.
+        series[label] = [each for each in line if each not in one.gaps or each not in measured]
+        gaps |= {each: one.gaps[each] for each in line if each not in measured}
     return Panel(fixed, common, series, gaps)

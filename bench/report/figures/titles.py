@@ -20,6 +20,8 @@ def finding(change: str, pairs: Mapping[str, Pair], choices: int, column: str = 
         column: What is compared, by default the speed.
         quantity: The same in words.
     """
+    if not pairs:
+        return f"{change}: no loader has a comparable result at both"
     each = {label: ratio for label, pair in pairs.items() if (ratio := pair.ratio(column, choices)) and ratio.high}
     if not each:
         return f"{change}: too few repeats to tell its effect on {quantity}"
