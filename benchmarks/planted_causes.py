@@ -1,4 +1,7 @@
-"""`diagnose` on five jobs, each with one planted cause. Target: it names all five."""
+"""`diagnose` on five jobs, each with one planted cause. Target: it names each of them, and no other.
+
+Each job gets one round and a short long run, with no budget left for remedies.
+"""
 
 import contextlib
 import io
@@ -15,7 +18,7 @@ from loaderbench.loaders.shared.epochs import Epochs
 
 HERE = Path(__file__).resolve()
 COMMON = "gpus=0 dataset.samples=1000 dataset.image_size=64 batch_size=16"
-COMMON += " model=emulated model.step_ms=2 protocol.seconds=1 repeats=1"
+COMMON += " model=emulated model.step_ms=2 budget_s=0.1 protocol.confirm_s=2"
 PLANTED = {
     "storage": "storage=minio network=aws",
     "decode": "dataset=folder dataset.path={huge} dataset.samples=null batch_size=2 dataset.image_size=224",
@@ -60,8 +63,9 @@ def main() -> int:
                 loaderbench(["diagnose", *f"{COMMON} {keys}".format(huge=huge).split(), *places])
             found = json.loads((root / cause / "diagnosis.json").read_text())
             shares = ", ".join(f"{stage} {share:.0%}" for stage, share in found["loader_time"].items())
-            print(f"planted {cause:10} named {found['bottleneck']:10} (waiting {found['waiting_share']:.0%}; {shares})")
-            wrong += found["bottleneck"] != cause
+            named = " or ".join(found["bottlenecks"])
+            print(f"planted {cause:10} named {named:10} (waiting {found['waiting_share']:.0%}; {shares})")
+            wrong += named != cause
     return int(wrong > 0)
 
 

@@ -12,7 +12,9 @@ from loaderbench.config.schema import checked
 from loaderbench.diagnose.ablation import Ablation, StageFailed
 from loaderbench.diagnose.output import feeding_in_words
 from loaderbench.errors import UsageError, unknown
+from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import Config
+from loaderbench.sweep.forecast import warn_of_conditions
 from loaderbench.sweep.plan import require_memory
 from loaderbench.sweep.sweep import Sweep
 from loaderbench.tune.output import write_verdict
@@ -21,6 +23,7 @@ from loaderbench.tune.tuning import Budget, Tuning
 
 _BUDGET = ("tune.", "hydra.sweeper.")
 _BASELINE = "tune.baseline."
+_FEEDING_S = 20.0  # for measuring the winner's cores per accelerator
 
 
 def tune(arguments: Arguments) -> int:
@@ -44,21 +47,24 @@ def tune(arguments: Arguments) -> int:
             require_memory(own.defaults for own in axes.values())
             sweep.warm_up()
         tuning = Tuning(axes, budget, sweep, baseline, parse(overrides, True, groups.options))
+        warn_of_conditions([tuning.baseline_plan], on_this_host=launcher is None)
         with recording(options, arguments) as folder:
             tuned = tuning.run(folder, launcher)
-            further = _feeding(tuned.winner, sweep) if tuned.winner and launcher is None else []
+            further = _feeding(tuned.winner, sweep, folder) if tuned.winner and launcher is None else []
     write_verdict(tuned, tuning.counts, folder, options.data_dir, further)
     finish(folder, has_section=True)
     return 0 if tuned.winner else 1
 
 
-def _feeding(winner: Config, sweep: Sweep) -> list[str]:
-    if winner.model.name == "none":
+def _feeding(winner: Config, sweep: Sweep, folder: ResultFolder) -> list[str]:
+    if winner.model.name == "none" and not sweep.options.demand:
         return []
-    try:
-        return [feeding_in_words(Ablation(winner, sweep, only=("loader", "step")).feeding())]
+    ablation = Ablation(winner, sweep, only=("loader", "step"))
+    try:  # in a folder apart, since the loader without its model is no setting of the search
+        ablation.measure_rounds(ResultFolder(folder.path / "winner"), _FEEDING_S)
     except StageFailed as failure:
         return [f"The cores that an accelerator needs are unknown. {failure}"]
+    return [feeding_in_words(feeding)] if (feeding := ablation.feeding()) else []
 
 
 def _budget(overrides: Sequence[str], groups: Groups) -> Budget:

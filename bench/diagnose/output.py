@@ -1,5 +1,7 @@
 """A diagnosis in words, as diagnosis.json, and as a section of the report."""
 
+import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
@@ -10,17 +12,19 @@ from matplotlib.axes import Axes
 from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import find_modality
 from loaderbench.diagnose.ablation import FED, STAGES, Diagnosis, Feeding
+from loaderbench.diagnose.budget import STAGES_SHARE, budget_of
 from loaderbench.diagnose.remedies import Remedy
-from loaderbench.formatting import amount, as_typed, bounds, counted, percent, times
+from loaderbench.formatting import amount, as_typed, bounds, counted, listed, percent, times
 from loaderbench.report.figures.canvas import Chart, Plot
 from loaderbench.report.figures.plots import Mark, PlotSeries, bars
 from loaderbench.report.palette import Palette
 from loaderbench.report.sections import save_section
 from loaderbench.results.columns import SCHEMA_VERSION, own_unit, unit_words
+from loaderbench.results.costs import demand_words
 from loaderbench.results.folder import ResultFolder, write_json
+from loaderbench.results.rounds import USUAL_ROUNDS
 from loaderbench.results.speeds import Speeds
-from loaderbench.results.statistics import Interval
-from loaderbench.settings import Config
+from loaderbench.settings import Config, RunOptions
 
 _BOUND_BY = {
     "storage": "storage",
@@ -30,15 +34,28 @@ _BOUND_BY = {
     "model": "the model",
 }
 _FOR_STORAGE = ("faster storage", "a format with shards")
+_BUSY = 0.15  # the share of the cores that other programs must take for the host to be called busy
 
 
-def in_words(
-    found: Diagnosis, has_idle_cores: bool = True, config: Config | None = None, remedies: Sequence[Remedy] = ()
-) -> list[str]:
+def headline(found: Diagnosis) -> str:
     is_opaque = len(found.loader_time) == 1
-    cause = "the loader" if is_opaque and found.bottleneck == "loader" else _BOUND_BY[found.bottleneck]
-    remedy = _measured(remedies) if remedies else _remedy(found.bottleneck, has_idle_cores, config)
-    sentences = [f"This job is bound by {cause}. {remedy}".strip()]
+    causes = ["the loader" if is_opaque and cause == "loader" else _BOUND_BY[cause] for cause in found.bottlenecks]
+    rounds = counted(found.rounds, "round")
+    if found.is_decided:
+        return f"This job is bound by {listed(causes)}{', about equally' * bool(causes[1:])}."
+    if causes[1:]:
+        return f"This job is bound by {', '.join(causes[:-1])} or {causes[-1]}, which {rounds} cannot tell apart."
+    return f"This job is bound by {causes[0]}, as far as {rounds} can tell."
+
+
+def in_words(found: Diagnosis) -> list[str]:
+    """The figures behind the headline, after a word on the host if it was busy."""
+    sentences = []
+    if found.cpu_contention > _BUSY:
+        sentences.append(
+            f"This host is busy: other programs took {percent(found.cpu_contention)} of its cores. "
+            "The speeds are lower than on a quiet host, and fewer rounds fit in the budget."
+        )
     speed = found.samples_per_s.get("together", found.samples_per_s["loader"])
     runs = f"It runs at {amount(speed.value)} samples/s" + (f" ({bounds(speed)})" if speed.low else "")
     if found.waiting_share is None:
@@ -58,8 +75,6 @@ def in_words(
         beyond = " Its own operators or its way of reading beat that work, so the shares above are the bare work's."
         is_beyond = found.samples_per_s["loader"].value > 1.1 * found.samples_per_s["transform"].value
         sentences.append(ceiling + beyond * is_beyond)
-    if not found.is_decided:
-        sentences.append("These rounds do not rule out another bottleneck: repeats=auto with a larger budget_s may.")
     return sentences
 
 
@@ -68,34 +83,61 @@ def feeding_in_words(feeding: Feeding) -> str:
     needs = f"{amount(each.value)} cores" + (f" ({bounds(each)})" if each.low else "")
     enough = f"enough for {counted(int(fed), 'accelerator')}" if fed >= 1 else f"{percent(fed)} of what one needs"
     return (
-        f"To stay {FED:.0%} busy, each accelerator needs {needs} for loading; this host has {feeding.cores}. "
-        f"With these settings the loader delivers {enough}."
+        f"At {demand_words(feeding.demand)}, each accelerator needs {needs} for loading; this host has "
+        f"{feeding.cores}. With these settings the loader delivers {enough}."
     )
 
 
-def _measured(remedies: Sequence[Remedy]) -> str:
-    def said(remedy: Remedy) -> str:
-        gain = remedy.gain
-        figure = "failed" if not gain else "(too noisy to tell)" if gain.is_vague else times(gain)
-        return f"{remedy.change} {figure}" + ", which changes pixels" * (remedy.changes_pixels and remedy.helps)
-
-    helping, others = ("; ".join(said(each) for each in remedies if each.helps is which) for which in (True, False))
-    parts = {"Measured one at a time, these make it faster": helping, "No gain was shown for": others}
-    sentences = [f"{opening}: {listed}." for opening, listed in parts.items() if listed]
-    return " ".join([*sentences, "`loaderbench tune` searches combinations and further settings."])
+def gains_in_words(remedies: Sequence[Remedy]) -> str:
+    """Only the gains that were shown. Empty if there are none."""
+    gains = [
+        f"{remedy.change} {times(remedy.gain)}" + ", which changes pixels" * remedy.changes_pixels
+        for remedy in remedies
+        if remedy.gain and remedy.helps
+    ]
+    return f"Measured one at a time, these make it faster: {'; '.join(gains)}." if gains else ""
 
 
-def _remedy(bottleneck: str, has_idle_cores: bool, config: Config | None) -> str:
+def other_remedies_in_words(remedies: Sequence[Remedy]) -> list[str]:
+    """The remedies without a shown gain. They get no figures, which noise could explain."""
+    working = [remedy for remedy in remedies if not (remedy.helps or remedy.failure)]
+    kinds = {
+        "These read higher, but too few rounds fitted to show a gain": [one for one in working if one.is_hopeful],
+        "No gain was seen from": [one for one in working if one.gain and not one.is_hopeful],
+        "The budget had no room for": [one for one in working if not one.gain],
+    }
+    sentences = [f"{opening}: {'; '.join(one.change for one in own)}." for opening, own in kinds.items() if own]
+    sentences += [f"Measuring {remedy.change} failed: {remedy.failure}" for remedy in remedies if remedy.failure]
+    return [*sentences, "`loaderbench tune` searches combinations and further settings."]
+
+
+def untried_advice(bottleneck: str, has_idle_cores: bool, config: Config | None = None) -> list[str]:
+    """What usually helps, for when no remedy was measured."""
     if bottleneck == "model":
-        return ""
+        return []
     if bottleneck == "loader":
-        return "Try other settings or another loader: `loaderbench tune` searches for them."
+        return ["Try other settings or another loader: `loaderbench tune` searches for them."]
     more = "more workers" if has_idle_cores else "a machine with more cores"
     modality = (config and catalog.modality_of(config.dataset.name)) or find_modality("image")
     settings = {f"{key}={as_typed(value)}" for key, value in config.keys().items()} if config else ()
     remedies = dict(zip(("storage", "decode", "transform"), (_FOR_STORAGE, *modality.remedies), strict=True))
     untried = [remedy for remedy in remedies[bottleneck] if remedy not in settings]
-    return f"Try {', '.join(untried)}, or {more}." if untried else f"Try {more}."
+    return [f"No remedy was measured. Try {', '.join([*untried, 'or ' * bool(untried) + more])}."]
+
+
+def how_to_go_on(
+    found: Diagnosis, remedies: Sequence[Remedy], options: RunOptions, folder: ResultFolder, stages_s: float
+) -> list[str]:
+    """The keys that measure further, if more time could add to the answer. `stages_s` is what the stages took."""
+    is_open = any(not one.failure and not one.helps and (one.is_hopeful or not one.gain) for one in remedies)
+    if found.is_decided and not is_open and (remedies or found.bottleneck == "model"):
+        return []
+    keys = [f"repeats={options.repeats + USUAL_ROUNDS}"] if options.repeats else []
+    if (budget_s := budget_of(options)) < math.inf:
+        enough_s = max(2 * budget_s, USUAL_ROUNDS * stages_s / found.rounds / STAGES_SHARE)
+        keys.append(f"budget_s={10 * math.ceil(enough_s / 10)}")
+    typed = shlex.join([*keys, f"out={folder.path}"])
+    return [f"To measure further, keeping these trials, run the same command with {typed}"]
 
 
 def in_units(job: Speeds, unit: str | None) -> list[str]:
@@ -110,17 +152,15 @@ def in_units(job: Speeds, unit: str | None) -> list[str]:
 
 
 def write_diagnosis(
-    found: Diagnosis,
-    remedies: Sequence[Remedy],
-    feeding: Feeding | None,
-    sentences: Sequence[str],
-    loader: str,
-    folder: ResultFolder,
+    found: Diagnosis, remedies: Sequence[Remedy], feeding: Feeding | None, folder: ResultFolder
 ) -> None:
     further = {"remedies": list(map(asdict, remedies)), "accelerators": feeding and asdict(feeding)}
     write_json(folder.path / "diagnosis.json", {"schema_version": SCHEMA_VERSION, **asdict(found), **further})
+
+
+def write_section(found: Diagnosis, sentences: Sequence[str], loader: str, folder: ResultFolder) -> None:
     series = [
-        PlotSeries(loader, STAGES[stage], {"": Mark(_milliseconds(speed), f"{amount(speed.value)}/s")})
+        PlotSeries(loader, STAGES[stage], {"": Mark(speed.inverted().scaled(1000), f"{amount(speed.value)}/s")})
         for stage, speed in found.samples_per_s.items()
     ]
     plot = bars(series, [""], "Milliseconds a sample")
@@ -132,12 +172,8 @@ def write_diagnosis(
     note = "Down to the whole loader, a stage costs what its bar adds to the one above. Whiskers are 95% intervals."
     chart = Chart(
         "The job, part by part",
-        f"{loader}: {sentences[0].partition('.')[0].lower()}",
+        f"{loader}: {headline(found).removesuffix('.').lower()}",
         note,
         Plot(plot.height, without_legend),
     )
     save_section(folder.path, "diagnose", "Diagnosis", sentences, {"ablation": chart}, Palette([loader]))
-
-
-def _milliseconds(speed: Interval) -> Interval:
-    return Interval(1000 / speed.value, speed.high and 1000 / speed.high, speed.low and 1000 / speed.low)

@@ -28,11 +28,11 @@ from loaderbench.trial.run import measure_loader
 
 _HELD_SAMPLES = 128
 _REPLAYED_BATCHES = 40
-_VARIED_BATCHES = 48  # with bucketing, whole pools
+_VARIED_BATCHES = 48  # a multiple of the batches that bucketing sorts together
 
 
 class _Stages:
-    """A dataset that stops after `last` stage and hands over only the id, so that no loader's machinery is in it."""
+    """A dataset that stops after the stage `last`. It returns only the id, so collating and copying cost nothing."""
 
     def __init__(self, spec: LoaderSpec, data: Prepared, last: str, bytes_per_sample: int) -> None:
         self.spec, self.last, self.bytes_per_sample = spec, last, bytes_per_sample
@@ -54,7 +54,7 @@ class _Stages:
             work.decode_row(row)
         elif self.last == "transform":
             sample = work.process(row)
-            if self.spec.device == "cpu":  # there it uses the same cores, and must not count as the loader's overhead
+            if self.spec.device == "cpu":  # normalising then takes the same cores, and is no overhead of the loader
                 work.finish(sample)
         return id
 
@@ -74,7 +74,17 @@ class _Stages:
                 self.stream = None
 
 
+class _BriefWarmUp(EpochSampler):
+    """Its first epoch has only a batch for each worker, which is enough to start them."""
+
+    def __iter__(self) -> Iterator[int]:
+        count = max(self.spec.workers, 1) * self.spec.batch_size if self.epoch == 0 else None
+        yield from itertools.islice(super().__iter__(), count)
+
+
 class _Part(LoaderUnderTest):
+    """The job's samples up to a stage, in a bare DataLoader with the job's workers."""
+
     def __init__(self, job: TrialJob, context: RankContext, last: str) -> None:
         super().__init__(job, context)
         assert job.data is not None
@@ -82,14 +92,21 @@ class _Part(LoaderUnderTest):
         self.spec = opening.sharded(library.spec, job.config)
         # A filter by scan reads the whole of the data for the samples that it keeps.
         per_epoch = len(library.spec.ids() if library.adapter.supports.filter == "scan" else self.spec.manifest)
-        self.metrics["bytes_per_sample"] = max(1, job.data.nbytes // per_epoch)
         data = reference(job.data.samples.folder, self.spec.manifest, job.data.location)
-        self.stages = _Stages(self.spec, data, last, self.metrics["bytes_per_sample"])
+        self.stages = _Stages(self.spec, data, last, max(1, job.data.nbytes // per_epoch))
+        method = job.method
+        self._first_epoch_is_warm_up = (
+            method.protocol == "steady" and method.whole and not (method.once or method.long_s)
+        )
 
     def _open(self) -> Iterable[Any]:
         spec, stages = self.spec, self.stages
         options = {"num_workers": spec.workers, "persistent_workers": spec.workers > 0, "collate_fn": _ids_only}
-        return DataLoader(stages, spec.batch_size, sampler=EpochSampler(spec), **options)  # type: ignore[arg-type]
+        sampler = _BriefWarmUp(spec) if self._first_epoch_is_warm_up else EpochSampler(spec)
+        return DataLoader(stages, spec.batch_size, sampler=sampler, **options)  # type: ignore[arg-type]
+
+    def audit(self, ranks: Sequence[Sequence[Epoch]]) -> IdAudit:
+        return IdAudit()  # no library is at work, and a brief warm-up would read as lost samples
 
 
 class _Replay(LoaderUnderTest):
@@ -106,7 +123,7 @@ class _Replay(LoaderUnderTest):
         count = _VARIED_BATCHES if lengths_differ else 1
         first = list(itertools.islice(itertools.filterfalse(is_empty, self.real.open()), count))
         batches = tree_map_only(torch.Tensor, lambda x: x.clone().pin_memory() if x.is_pinned() else x.clone(), first)
-        self.context.cleanup.close()  # or its workers would go on filling their queue
+        self.context.cleanup.close()  # or the real loader's workers would go on filling their queue
         without_ids = [{k: v for k, v in b.items() if k != "id"} if isinstance(b, Mapping) else b for b in batches]
         return without_ids * -(-_REPLAYED_BATCHES // max(len(first), 1))
 
@@ -119,7 +136,9 @@ def _ids_only(ids: list[int]) -> dict[str, list[int]]:
 
 
 def _up_to(last: str, job: TrialJob, context: RankContext) -> Outcome:
-    return measure_loader(_Part(job, context, last), job, context)
+    outcome = measure_loader(part := _Part(job, context, last), job, context)
+    outcome.metrics["needed_mb"] = part.stages.bytes_per_sample * outcome.metrics.get("total_samples", 0) / 1e6
+    return outcome
 
 
 read, decode, transform = (partial(_up_to, last) for last in ("read", "decode", "transform"))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaderbench.config.groups import Groups
+from loaderbench.config.schema import NULL_MEANS
 from loaderbench.datasets import catalog
 from loaderbench.datasets.modality import find_modality
 from loaderbench.datasets.prepared import Prepared
@@ -38,4 +39,9 @@ def changes_between(old: Config, new: Config) -> str:
     """The keys that differ in `new`, as they would be typed."""
     before = old.keys()
     changed = ((key, value) for key, value in new.keys().items() if value != before.get(key))
-    return " ".join(f"{key}={as_typed(value)}" for key, value in changed)
+    return " ".join(as_override(key, value) for key, value in changed)
+
+
+def as_override(key: str, value: object) -> str:
+    """Such as `workers=4`. A default that is stored as null gets its name: `normalize=host`."""
+    return f"{key}={as_typed(NULL_MEANS.get(key) if value is None else value)}"

@@ -1,5 +1,6 @@
 """The outcome of a search in words, and as a section of the report."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -9,7 +10,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from loaderbench.formatting import amount, counted, factor, listed, times
+from loaderbench.console import tabulated
+from loaderbench.formatting import amount, bounds, counted, factor, listed, times
 from loaderbench.report.confirmation import confirmation
 from loaderbench.report.figures.canvas import GREY, Chart, Plot
 from loaderbench.report.palette import Palette
@@ -17,27 +19,39 @@ from loaderbench.report.sections import save_section
 from loaderbench.results.columns import TrialRow, rate, unit_words
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
-from loaderbench.sweep.optimisations import changes_between
+from loaderbench.sweep.optimisations import as_override, changes_between
+from loaderbench.sweep.support import installation
 from loaderbench.tune.search import KEPT_SHARE
 from loaderbench.tune.tuning import Tuned
-from loaderbench.tune.winner import BEST, describe_best, snippet, write_best
+from loaderbench.tune.winner import BEST, PROGRAM, describe_best, write_best, write_program
 
 
 def write_verdict(
     tuned: Tuned, counts: Callable[[TrialRow], bool], folder: ResultFolder, data_dir: Path, further: Sequence[str] = ()
 ) -> None:
-    sentences = [verdict_of(tuned), *_pixel_difference(tuned), *further, *_confirmation(tuned)]
+    sentences = [
+        verdict_of(tuned),
+        *before_and_after(tuned),
+        *_pixel_difference(tuned),
+        *further,
+        *_confirmation(tuned),
+    ]
     if tuned.winner:
         write_best(tuned.winner, tuned.schema, data_dir, folder.path)
         sentences += describe_best(tuned.winner, tuned.schema)
     sentences += [_spending(tuned, counts), *_passed_over(tuned)]
     if tuned.left_out:
         sentences.append(f"Left out, as an epoch is too short to time them: {counted(tuned.left_out, 'setting')}.")
+    code = write_program(tuned.winner, folder.path) if tuned.winner else ""
+    if tuned.winner:
+        python = installation(tuned.winner)
+        variables = [f"{name}={shlex.quote(value)}" for name, value in python.environment.items()]
+        command = " ".join([*variables, shlex.join([python.python, str(folder.path / PROGRAM)])])
+        sentences.append(f"This program loads the data as {BEST} says. Run it with: {command}")
     palette = Palette(row["loader"] for row in tuned.searched)
     note = "Single trials, so the highest owes something to luck: the gain comes from fresh ones."
     plot = Plot(2.8, _drawing(tuned.searched, counts))
     chart = Chart("The search, trial by trial", counted(len(tuned.searched), "trial"), note, plot)
-    code = snippet(tuned.winner) if tuned.winner else ""
     save_section(folder.path, "tune", "Tuning", sentences, {"search": chart}, palette, code)
 
 
@@ -60,6 +74,23 @@ def verdict_of(tuned: Tuned) -> str:
         f"{name} ran at {times(gain)} against {baseline}, which is inconclusive. {BEST} holds it, as it read higher: "
         "repeats=auto with a larger budget_s would decide."
     )
+
+
+def before_and_after(tuned: Tuned) -> list[str]:
+    """Two aligned lines with the speeds of the deciding race, and the settings in which its two sides differ."""
+    if (challenge := tuned.deciding) is None:
+        return []
+    before, after = tuned.baseline.keys(), challenge.config.keys()
+    differing = [key for key in before | after if before.get(key) != after.get(key)]
+    labels = ("Before:", "After:") if challenge.config == tuned.winner else ("Kept:", "Tried:")
+    rows = []
+    for label, keys, speeds in zip(labels, (before, after), (challenge.baseline, challenge.speeds), strict=True):
+        speed = ["no result", ""]
+        if speeds:
+            found = speeds.sample.interval
+            speed = [f"{amount(found.value)} {unit_words(speeds.trials[0])}/s", f"({bounds(found)})" * bool(found.low)]
+        rows.append([label, *speed, *(as_override(key, keys[key]) if key in keys else "" for key in differing)])
+    return [line.rstrip() for line in tabulated(rows, right=(1,))]
 
 
 def _spending(tuned: Tuned, counts: Callable[[TrialRow], bool]) -> str:

@@ -63,7 +63,7 @@ class Strategy:
         """The next generation, given each candidate's score. Higher is better, and only the order counts."""
         z, dimensions = self.noise(), len(self.mean)
         ranked, by_rank = np.sort(scores)[::-1], utilities(len(z))
-        # Equals share their utilities, or a generation that failed throughout would pull towards its first member.
+        # Tied candidates share their utilities, or a generation of failures would pull towards its first member.
         utility = np.array([by_rank[ranked == score].mean() for score in scores])
         rate = (3 + math.log(dimensions)) / (5 * math.sqrt(dimensions))
         return replace(
@@ -179,7 +179,7 @@ class Search:
         )
         self._try([setting for setting in everything if setting not in self.scores])
         ranked = sorted(self._working(), key=self._score, reverse=True)
-        finalists = ranked[:_FINALISTS]  # each may owe its place to luck
+        finalists = ranked[:_FINALISTS]  # measured again, since each may owe its place to luck
         self._try((finalists * 2)[: self.left] if len(finalists) > 1 else [])
         return sorted(finalists, key=self._score, reverse=True) + ranked[_FINALISTS:]
 

@@ -26,7 +26,7 @@ class Axes:
 
     defaults: Config
     values: Mapping[str, Sequence[Any]]
-    optimisations: tuple[str, ...] = ()  # the keys that were added unasked, and may not apply
+    optimisations: tuple[str, ...] = ()  # keys that the user did not type, and which may not apply to this job
 
     @property
     def space(self) -> Space:

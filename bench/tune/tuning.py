@@ -39,7 +39,7 @@ _VERIFIED_SAMPLES = 5000  # three audited epochs of a large dataset would take l
 _BETWEEN_TRIALS_S = 0.4
 _SHUFFLE_KEPT = 0.75  # of the baseline's quality, which varies a little with the workers and the length of a trial
 _OPTIMISATION_ROUNDS = 2
-_ROUND_SIZE = 11  # settings in a round, beside the anchor
+_ROUND_SIZE = 11  # settings in a round, beside the one fixed setting that anchors its scores
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Budget:
     trials: int = 48
     minutes: float = math.inf
     memory_mb: float = math.inf
-    shuffle_quality: float | None = None  # the least; by default most of the baseline's
+    shuffle_quality: float | None = None  # the lowest that may win; by default a share of the baseline's
     pipeline: bool = False  # the optimisations that change pixels may win too
 
 
@@ -87,7 +87,7 @@ class Tuned:
 
     @property
     def deciding(self) -> Challenge | None:
-        """The winner's challenge; or, where the baseline stands, the first that it withstood."""
+        """The winner's challenge; or the first challenge, if the baseline won."""
         return min(self.challenges, key=lambda one: one.config != self.winner, default=None)
 
 
@@ -124,7 +124,7 @@ class Tuning:
         short = [isinstance(plan, RunnablePlan) and plan.lacks_room for plan in plans]
         if short[0] or any(short[1 + settings.index(start)] for start in starts) or fmean(short) > 0.5:
             plans = timed_alike(plans)
-        self._baseline_plan, self._plans = plans[0], dict(zip(settings, plans[1:], strict=True))
+        self.baseline_plan, self._plans = plans[0], dict(zip(settings, plans[1:], strict=True))
         runs = {one.loader for one, plan in self._plans.items() if isinstance(plan, RunnablePlan)}
         self._refused = [start for start in starts if start.loader not in runs]
         self._anchor, self._anchor_score = min(starts, key=self._refused.__contains__), FAILED
@@ -158,7 +158,7 @@ class Tuning:
 
         is_searched = not (self._is_users_baseline or self._smaller)
         if not is_searched and self._least_shuffle is None and self._may_shuffle_worse():
-            trial = trial_of("run", self._baseline_plan, 0)
+            trial = trial_of("run", self.baseline_plan, 0)
             self._keep_shuffle_of(self._sweep.run([trial], folder, launcher, self._name))
         if self._refused:  # a loader that cannot run here gets one row that says why, and no share of the budget
             self._try([self._plans[start] for start in self._refused])
@@ -208,7 +208,7 @@ class Tuning:
         return GridPoint(setting.loader, tuple(positions)) if len(depths) == 1 else setting
 
     def _may_shuffle_worse(self) -> bool:
-        """A library that is given its order gets a true permutation."""
+        """A library that follows our order of samples always gets a true permutation, so only the others can."""
         return not all(adapter_of(own.defaults).supports.ordered for own in self.axes.values())
 
     def _keep_shuffle_of(self, baseline: Sequence[TrialRow]) -> None:
@@ -235,11 +235,11 @@ class Tuning:
         return [FAILED if self._plans[setting].lacks_room else next(in_order) for setting in settings]
 
     def _with_pixel_optimisation(self, leader: Plan) -> list[Plan]:
-        """The leader with the best such optimisation, if one gains. Tried last, as settings cost no quality."""
+        """The leader with the best optimisation that changes pixels, if one gains. Tried last, as it costs quality."""
         plans = [self._changed(leader, change) for change in self._pixel_optimisations(leader)]
         if not plans:
             return []
-        self._name = namer([self._baseline_plan, *self._plans.values(), leader, *plans])
+        self._name = namer([self.baseline_plan, *self._plans.values(), leader, *plans])
         own, *scores = map(fmean, zip(*(self._try([leader, *plans]) for _ in range(_OPTIMISATION_ROUNDS)), strict=True))
         return [plans[scores.index(max(scores))]] if max(scores) > own + math.log(MARGIN) else []
 
@@ -270,11 +270,11 @@ class Tuning:
         if winners:
             return max(winners, key=lambda one: one.gain.value if one.gain else 0).config, challenges
         works = challenges[-1].baseline if challenges else ranked
-        return self.baseline if works and self._passes_verify(self._baseline_plan) else None, challenges
+        return self.baseline if works and self._passes_verify(self.baseline_plan) else None, challenges
 
     def _challenge(self, plan: Plan, seed_shift: int) -> Challenge:
         """Races it afresh, since it was picked for high scores. Another seed keeps the report from pooling the two."""
-        pair = [_reseeded(one, seed_shift) for one in (plan, self._baseline_plan)]
+        pair = [_reseeded(one, seed_shift) for one in (plan, self.baseline_plan)]
         race = Race(pair, self._sweep, self._folder, self._launcher, as_one_race=True)
         race.run()
         found = {one.speeds.trials[0]["config_id"]: one.speeds for order in race.standings() for one in order}
@@ -292,7 +292,7 @@ class Tuning:
             self._differences[plan.config.id] = row["pixel_difference"]
         if plan.samples is None and self._least_shuffle is None and row.get("shuffle_quality", 1) < 1:
             # The shuffle quality of a user's own loader is known only from `verify`.
-            self._keep_shuffle_of([self._verify(self._baseline_plan, "the baseline")])
+            self._keep_shuffle_of([self._verify(self.baseline_plan, "the baseline")])
         is_shuffled = plan.samples is not None or self._shuffles_enough(row)  # a library is verified on fewer samples
         return row["status"] in ("ok", "unsupported") and is_shuffled  # a user's loader may have no ids to verify
 
@@ -308,8 +308,7 @@ def _reseeded(plan: Plan, shift: int) -> Plan:
 
 def _on_fewer_samples(plan: Plan) -> Config:
     config = plan.config
-    if (
-        not plan.samples or plan.samples.per_epoch <= _VERIFIED_SAMPLES or config.filter != "none"
-    ):  # a filter might keep none of a sample
+    # A filter might keep nothing of a subset, so filtered data is verified whole.
+    if not plan.samples or plan.samples.per_epoch <= _VERIFIED_SAMPLES or config.filter != "none":
         return config
     return config.with_keys({"dataset.samples": _VERIFIED_SAMPLES})

@@ -1,5 +1,6 @@
-"""The winner as it is handed to the real job: best.yaml, and the lines that build it without loaderbench."""
+"""The winner as it is handed to the real job: best.yaml, and a program that opens it."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +9,27 @@ import yaml
 from loaderbench.datasets import catalog
 from loaderbench.datasets.schema import Schema
 from loaderbench.formatting import as_typed, printable
-from loaderbench.loaders.adapter import Spec
+from loaderbench.loaders.adapter import PLAIN_FILES, Spec
 from loaderbench.results.folder import replacing
-from loaderbench.results.grouping import without
+from loaderbench.results.grouping import OPTIMISATIONS, without
 from loaderbench.settings import Config
-from loaderbench.sweep.support import adapter_of
+from loaderbench.sweep.support import adapter_of, reads_dataset
 from loaderbench.trial import environment
 
-BEST = "best.yaml"
+BEST, PROGRAM = "best.yaml", "best.py"
 _BENCHMARK_ONLY = ("model", "protocol", "network", "barrier", "cache", "storage.count")
 _AUGMENTATIONS = {
     "paper": "a random horizontal flip and a random 8×8 cutout, after a centre crop",
     "imagenet": "a random resized crop and a random horizontal flip",
 }
-_NOTES = {
-    ("decoder", "torchcodec"): "Decode with torchcodec, and resize the uint8 tensor.",
-    ("decoder", "turbojpeg"): "Decode with simplejpeg.decode_jpeg, and resize the uint8 tensor.",
-    ("reduced_decode", True): "Call Pillow's image.draft() with the size that you need, before the image is loaded.",
-    ("normalize", "device"): "Return uint8 images, and convert and normalise each batch on the device.",
-    ("device_prefetch", True): "Copy each batch to the GPU on a side stream.",
-    ("allocator", "retain"): f"Start Python with {' '.join(map('='.join, environment.ENVIRONMENT.items()))}",
-}
+_TRAINING_LOOP = """\
+if __name__ == "__main__":  # a spawned worker imports this file again
+    with loaderbench.open_loader({best!a}) as loader:
+        for epoch in range(3):
+            began = time.monotonic()
+            for batch in loader:
+                pass  # your training step
+            print(f"epoch {{epoch}}: {{time.monotonic() - began:.2f}} s")"""
 
 
 def write_best(config: Config, schema: Schema | None, data_dir: Path, folder: Path) -> None:
@@ -78,8 +79,40 @@ def _augmentation(config: Config, schema: Schema | None) -> str:
     return f"{_AUGMENTATIONS[transform]} (transform={transform})"
 
 
-def snippet(config: Config) -> str:
-    """Empty where the library's adapter has none."""
+def write_program(config: Config, folder: Path) -> str:
+    """Writes best.py, and returns its text: a training loop on the winner, in a process that is set up as a trial's."""
+    variables = dict(adapter_of(config).package.environment) if reads_dataset(config) else {}
+    imports, set_up = ["time"], []
+    if config.allocator:
+        variables |= environment.ENVIRONMENT
+        imports.append("ctypes")
+        set_up.append(
+            "# allocator=retain. glibc reads its variables only at start-up, so they reach only spawned workers."
+        )
+        set_up += [f"ctypes.CDLL(None).mallopt({parameter}, {value})" for _, parameter, value in environment._SETTINGS]
+    if variables:
+        imports.append("os")
+        set_up = [*(f"os.environ[{name!a}] = {value!a}" for name, value in variables.items()), *set_up]
+    blocks = [
+        "\n".join(f"import {module}" for module in sorted(imports)),
+        "import loaderbench",
+        "\n".join(set_up),
+        _plain_function(config),
+        _TRAINING_LOOP.format(best=str((folder / BEST).resolve())),
+    ]
+    code = "\n\n".join(filter(None, blocks))
+    with replacing(folder / PROGRAM) as temporary:
+        temporary.write_text(f"{code}\n", encoding="utf-8")
+    return code
+
+
+def _plain_function(config: Config) -> str:
+    """The winner without loaderbench, but only if the loader's own arguments are all that there is to it."""
+    if not reads_dataset(config) or adapter_of(config).format != PLAIN_FILES:
+        return ""
+    modality, keys = catalog.modality_of(config.dataset.name), config.keys()
+    if not modality or config.decoder != modality.decoders[0] or any(map(keys.get, (*OPTIMISATIONS, "bucketing"))):
+        return ""
     spec = Spec(
         batch_size=config.batch_size,
         workers=config.workers,
@@ -89,8 +122,7 @@ def snippet(config: Config) -> str:
         device="cuda" if config.gpus else "cpu",
         knobs=config.loader.knobs,
     )
-    code = adapter_of(config).snippet(spec)
-    keys = config.keys()
-    notes = [note for (key, value), note in _NOTES.items() if keys.get(key) == value]
-    notes += [f"Store the images at {side} px on the short side."] if (side := keys.get("dataset.short_side")) else []
-    return code and "".join(f"# {line}\n" for line in ["The same without loaderbench:", *notes]) + code
+    if not (code := adapter_of(config).snippet(spec)):
+        return ""
+    lines = ['"""The same settings without loaderbench, on a map-style dataset of your own."""', code, "return loader"]
+    return "def plain_loader(dataset):\n" + textwrap.indent("\n".join(lines), "    ")

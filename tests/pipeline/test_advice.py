@@ -12,6 +12,7 @@ from loaderbench.diagnose.output import feeding_in_words
 from loaderbench.formatting import times
 from loaderbench.results.speeds import Speeds
 from loaderbench.results.statistics import Interval
+from loaderbench.settings import Demand
 from loaderbench.sweep.plan import plan_all
 from loaderbench.tune.space import read_axes
 
@@ -54,14 +55,14 @@ def test_diagnose_measures_its_remedies(command, photos, tmp_path, monkeypatch):
     best, *rest = json.loads((tmp_path / "out" / "diagnosis.json").read_text())["remedies"]
     assert (best["change"], best["changes_pixels"], best["gain"]["value"] > 1) == ("dataset.short_side=27", True, True)
     assert {remedy["change"] for remedy in rest} == {"workers=1", "reduced_decode=true"}
-    gain = Interval(**best["gain"])
-    figure = "(too noisy to tell)" if gain.is_vague else times(gain)
-    assert f"dataset.short_side=27 {figure}" in " ".join(done.stdout.split())
+    text, gain = " ".join(done.stdout.split()), Interval(**best["gain"])
+    assert "dataset.short_side=27" in text
+    assert (f"dataset.short_side=27 {times(gain)}" in text) == (gain.verdict == "faster")
 
 
 def test_accelerators_are_counted_by_the_loaders_speed_and_by_its_cost():
-    loader = Speeds([{"samples_per_s": 1800, "cpu_s": 2.0, "total_samples": 1000}])
-    feeding = Feeding.of(loader, step_samples_per_s=2000, ranks=2, cores=18)
+    loader = Speeds([{"status": "ok", "samples_per_s": 1800, "cpu_ms_per_sample": 2.0}])
+    feeding = Feeding.of(loader, Demand(900), cores=18)
     assert (feeding.as_set, feeding.at_most, feeding.cores_each.value) == pytest.approx((2, 10, 1.8))
     assert "needs 1.80 cores for loading; this host has 18" in feeding_in_words(feeding)
 
@@ -69,4 +70,4 @@ def test_accelerators_are_counted_by_the_loaders_speed_and_by_its_cost():
 def test_tune_counts_the_accelerators_that_its_winner_feeds(command):
     keys = "gpus=0 dataset.samples=16 dataset.image_size=16 workers=0 batch_size=8 protocol.seconds=0.05 repeats=1"
     done = command(f"tune {keys} {HELD} model=emulated model.step_ms=2 out=out")
-    assert "To stay 90% busy, each accelerator needs" in " ".join(done.stdout.split())
+    assert "(the model's step), each accelerator needs" in " ".join(done.stdout.split())

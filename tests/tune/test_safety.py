@@ -1,6 +1,8 @@
-import tarfile
+import os
+import runpy
+import shlex
+import subprocess
 from dataclasses import replace
-from io import BytesIO
 
 import pytest
 import yaml
@@ -8,7 +10,8 @@ import yaml
 from commands import BROKEN
 from loaderbench.config.expand import config_from_keys
 from loaderbench.config.groups import Groups
-from loaderbench.tune.winner import snippet
+from loaderbench.trial.environment import can_retain
+from loaderbench.tune.winner import write_program
 
 BUYS_SPEED = (
     f"loader=custom loader.factory={BROKEN.with_name('resumed_loaders.py')}:quicker_in_blocks +loader.blocks=1,40"
@@ -23,25 +26,35 @@ def test_tune_trades_the_shuffle_for_speed_only_if_asked(command, tmp_path, aske
     assert ("Passed over for a shuffle quality below 0.75: 1 setting" in done.stdout) == (not asked)
 
 
-def test_tune_prints_its_winner_without_loaderbench(command, tmp_path):
-    keys = "workers=0 loader.prefetch=2 decoder=pil dataset.samples=33 dataset.image_size=16 batch_size=8 gpus=0"
-    done = command(f"tune {keys} tune.trials=1 protocol=epochs out=out")
-    for text in (done.stdout, *((tmp_path / "out" / page).read_text() for page in ("report.html", "report.md"))):
-        assert "batch_size=8, num_workers=0, pin_memory=False," in text
+@pytest.mark.skipif(not can_retain(), reason="allocator=retain needs glibc")
+def test_the_program_that_tune_prints_runs_as_printed_with_the_winners_settings(command, tmp_path):
+    keys = "workers=1 loader.prefetch=2 dataset.samples=33 dataset.image_size=16 batch_size=8 gpus=0 protocol=epochs"
+    done = command(f"tune {keys} decoder=torchcodec normalize=device allocator=retain tune.trials=1 'out=my out'")
+    out = tmp_path / "my out"
+    code = (out / "best.py").read_text()
+    assert code in done.stdout
+    assert "loaderbench.open_loader(" in (out / "report.html").read_text()
+    assert "plain_loader" not in code  # a DataLoader's arguments would not carry these settings
+    best = yaml.safe_load((out / "best.yaml").read_text())
+    assert (best["decoder"], best["normalize"]) == ("torchcodec", "device")
+
+    # glibc takes a block this large from the heap, below the program break, only if it was told to retain memory.
+    probe = "\nlibc = ctypes.CDLL(None)\nlibc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t\n"
+    (out / "best.py").write_text(f"{code}{probe}assert libc.malloc(2**27) < libc.sbrk(0)")
+    typed = " ".join(done.stdout.partition("Run it with:")[2].partition("\n\n")[0].split())
+    ran = subprocess.run(shlex.split(typed), cwd=os.sep, capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout.count("epoch")) == (0, 3), ran.stderr
+    assert "set that first" not in ran.stderr
 
 
-@pytest.mark.parametrize("name", ["pytorch", "torchdata", "webdataset"])
-def test_the_snippet_runs(name, tmp_path):
-    with tarfile.open(tmp_path / "0.tar", "w") as tar:
-        for id in range(20):
-            tar.addfile(tarfile.TarInfo(f"{id}.cls"), BytesIO())
-    names = {"dataset": range(20), "shards": [str(tmp_path / "0.tar")], "decode": lambda row: (int(row["__key__"]),)}
+@pytest.mark.parametrize("name", ["pytorch", "torchdata"])
+def test_a_winner_without_optimisations_is_also_given_without_loaderbench(name, tmp_path):
     config = config_from_keys({"loader": name, "workers": 1, "batch_size": 8, "gpus": 0}, Groups())
-    exec(snippet(config), names)
-    batches = [(batch[0] if name == "webdataset" else batch).tolist() for batch in names["loader"]]
+    write_program(config, tmp_path)
+    batches = [batch.tolist() for batch in runpy.run_path(tmp_path / "best.py")["plain_loader"](range(20))]
     ids = [id for batch in batches for id in batch]
     assert (len(batches), sorted(ids)) == (3, list(range(20)))
     assert ids != sorted(ids)
-    assert "loaderbench" not in snippet(config).partition("\n")[2]
-    assert name == "webdataset" or "DistributedSampler(dataset, shuffle=True)" in snippet(replace(config, ranks=2))
-    assert ("set_epoch" in snippet(replace(config, ranks=2))) == (name == "pytorch")  # torchdata calls it itself
+    on_two_ranks = write_program(replace(config, ranks=2), tmp_path)
+    assert "DistributedSampler(dataset, shuffle=True)" in on_two_ranks
+    assert ("set_epoch" in on_two_ranks) == (name == "pytorch")  # torchdata calls it itself

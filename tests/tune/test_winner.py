@@ -10,7 +10,7 @@ from loaderbench.config.expand import config_from_keys, expand
 from loaderbench.config.groups import Groups
 from loaderbench.datasets.schema import Field, Schema
 from loaderbench.results.speeds import Speeds
-from loaderbench.tune.output import verdict_of
+from loaderbench.tune.output import before_and_after, verdict_of
 from loaderbench.tune.tuning import Challenge
 from loaderbench.tune.winner import describe_best, for_training
 
@@ -88,6 +88,15 @@ def test_a_setting_is_called_faster_only_by_the_rule_of_a_race(speeds, words):
     race = Challenge(config_of("workers=4"), in_rounds(speeds), in_rounds([100] * len(speeds)))
     winner = race.config if race.is_preferred else baseline
     assert words in verdict_of(SimpleNamespace(baseline=baseline, is_users_baseline=True, winner=winner, deciding=race))
+
+
+def test_before_and_after_are_shown_side_by_side():
+    before, after = (Speeds([{"samples_per_s": speed}] * 2) for speed in (80, 1200))
+    race = Challenge(config_of("workers=12 normalize=device"), after, before)
+    assert before_and_after(SimpleNamespace(baseline=config_of("workers=0"), winner=race.config, deciding=race)) == [
+        "Before:   80.0 samples/s  (80.0–80.0)    workers=0   normalize=host",
+        "After:   1,200 samples/s  (1,200–1,200)  workers=12  normalize=device",
+    ]
 
 
 def test_the_output_says_where_the_trials_went(command):
