@@ -1,6 +1,5 @@
 """The outcome of a search in words, and as a section of the report."""
 
-import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -20,7 +19,6 @@ from loaderbench.results.columns import TrialRow, rate, unit_words
 from loaderbench.results.folder import ResultFolder
 from loaderbench.results.grouping import PIXEL_OPTIMISATIONS
 from loaderbench.sweep.optimisations import as_override, changes_between
-from loaderbench.sweep.support import installation
 from loaderbench.tune.search import KEPT_SHARE
 from loaderbench.tune.tuning import Tuned
 from loaderbench.tune.winner import BEST, PROGRAM, describe_best, write_best, write_program
@@ -44,10 +42,7 @@ def write_verdict(
         sentences.append(f"Left out, as an epoch is too short to time them: {counted(tuned.left_out, 'setting')}.")
     code = write_program(tuned.winner, folder.path) if tuned.winner else ""
     if tuned.winner:
-        python = installation(tuned.winner)
-        variables = [f"{name}={shlex.quote(value)}" for name, value in python.environment.items()]
-        command = " ".join([*variables, shlex.join([python.python, str(folder.path / PROGRAM)])])
-        sentences.append(f"This program loads the data as {BEST} says. Run it with: {command}")
+        sentences.append(f"{PROGRAM}, below, opens {BEST} in a process that is set up as the trials were.")
     palette = Palette(row["loader"] for row in tuned.searched)
     note = "Single trials, so the highest owes something to luck: the gain comes from fresh ones."
     plot = Plot(2.8, _drawing(tuned.searched, counts))

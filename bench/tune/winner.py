@@ -1,5 +1,6 @@
 """The winner as it is handed to the real job: best.yaml, and a program that opens it."""
 
+import shlex
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from loaderbench.loaders.adapter import PLAIN_FILES, Spec
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import OPTIMISATIONS, without
 from loaderbench.settings import Config
-from loaderbench.sweep.support import adapter_of, reads_dataset
+from loaderbench.sweep.support import adapter_of, installation, reads_dataset
 from loaderbench.trial import environment
 
 BEST, PROGRAM = "best.yaml", "best.py"
@@ -94,7 +95,7 @@ def write_program(config: Config, folder: Path) -> str:
         imports.append("os")
         set_up = [*(f"os.environ[{name!a}] = {value!a}" for name, value in variables.items()), *set_up]
     blocks = [
-        "\n".join(f"import {module}" for module in sorted(imports)),
+        "\n".join([f"# Run it with: {_command(config, folder)}", *(f"import {module}" for module in sorted(imports))]),
         "import loaderbench",
         "\n".join(set_up),
         _plain_function(config),
@@ -104,6 +105,14 @@ def write_program(config: Config, folder: Path) -> str:
     with replacing(folder / PROGRAM) as temporary:
         temporary.write_text(f"{code}\n", encoding="utf-8")
     return code
+
+
+def _command(config: Config, folder: Path) -> str:
+    """On one line, so that no path can end the comment. A library may have an interpreter of its own."""
+    found = installation(config)
+    variables = [f"{name}={shlex.quote(value)}" for name, value in found.environment.items()]
+    words = shlex.join([found.python, str((folder / PROGRAM).resolve())])
+    return printable(" ".join([*variables, words])).replace("\n", "?")
 
 
 def _plain_function(config: Config) -> str:

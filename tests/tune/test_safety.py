@@ -41,7 +41,7 @@ def test_the_program_that_tune_prints_runs_as_printed_with_the_winners_settings(
     # glibc takes a block this large from the heap, below the program break, only if it was told to retain memory.
     probe = "\nlibc = ctypes.CDLL(None)\nlibc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t\n"
     (out / "best.py").write_text(f"{code}{probe}assert libc.malloc(2**27) < libc.sbrk(0)")
-    typed = " ".join(done.stdout.partition("Run it with:")[2].partition("\n\n")[0].split())
+    typed = code.splitlines()[0].removeprefix("# Run it with:")
     ran = subprocess.run(shlex.split(typed), cwd=os.sep, capture_output=True, text=True)
     assert (ran.returncode, ran.stdout.count("epoch")) == (0, 3), ran.stderr
     assert "set that first" not in ran.stderr
