@@ -177,9 +177,10 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
 
 def own_cpu_seconds(pid: int) -> float | None:
     """Of all of a process's threads. None once it has been waited for. On Linux it is finer than /proc's 10 ms."""
-    with suppress(OSError, psutil.Error):
-        if sys.platform == "linux":
+    if sys.platform == "linux":
+        with suppress(OSError):
             return time.clock_gettime(~pid << 3 | _PROCESS_CLOCK)
+    with suppress(psutil.Error):
         return float(sum(psutil.Process(pid).cpu_times()[:2]))
     return None
 

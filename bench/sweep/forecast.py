@@ -54,8 +54,8 @@ def warn_of_conditions(plans: Sequence[Plan], on_this_host: bool = True) -> None
     is_alone = (torchrun_size() or 1) == 1  # torchrun's other ranks would count as other programs
     if on_this_host and is_alone and (share := others_share(_LOOK_S)) > _BUSY:
         log.warning(
-            "Other programs are using %s of this host's CPU, so speeds will be lower and less certain: "
-            "close them if you can.",
+            "Other programs are using %s of this host's CPU, so speeds will be lower and less certain, and the run "
+            "may take longer: close them if you can.",
             percent(share),
         )
 

@@ -56,8 +56,8 @@ def cpu_costs(aggregator: Aggregator, method: Method) -> Metrics:
     work = steps = everything = _Spent()
     for epochs, windows in zip(aggregator.ranks, aggregator.slices, strict=True):
         # The first epoch pays for start-up, so later ones count alone, unless a cache may have served them.
-        numbers = [number for number in windows if number or is_steady or method.once] or list(windows)
-        for number in numbers:
+        later = [] if method.once else [number for number in windows if number]
+        for number in windows if is_steady else later or list(windows)[:1]:
             epoch, window = epochs[number], windows[number]
             stop = len(epoch) if window.stop is None else window.stop
             readings = [each for each in epoch.readings if window.start - 1 <= each.step < stop]

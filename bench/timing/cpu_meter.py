@@ -13,6 +13,7 @@ from loaderbench import processes
 
 _SHARE = 0.002  # of the training thread's time, for reading the clocks, and as much for listing processes and threads
 _SHORTEST_GAP_S = 0.005  # between readings, which bounds their number
+_TRIES = 5  # at a reading while processes keep ending
 _FIRST_STEPS = 3  # a model starts its threads in these
 
 
@@ -94,9 +95,10 @@ class CpuMeter:
         self._unlisted_s = sum(waited_for)
 
     def _read(self, step: int, skipped: int) -> Reading:
-        # The time of a process that has been waited for has moved to its parent's account.
-        while None in (children := [processes.own_cpu_seconds(pid) for pid in self._children]):
-            self.list_anew()
+        for _ in range(_TRIES):
+            if None not in (children := [processes.own_cpu_seconds(pid) for pid in self._children]):
+                break
+            self.list_anew()  # a process has been waited for, so its time has moved to its parent's account
         clocks = {thread: processes.thread_cpu_seconds(thread) for thread in self._threads.union(self._left_out)}
         living = {thread: seconds for thread, seconds in clocks.items() if seconds is not None}
         self._left_out |= {thread: living.pop(thread) for thread in living.keys() & self._left_out}

@@ -11,8 +11,8 @@ CELLS = {"cpu_ms_per_sample": 3.0, "consumer_ms_per_sample": 0.025, "serial_ms_p
 GIVEN = {"demand": 2000.0, "demand_from": "given", "needed_mb": 100.0, "total_samples": 1000, "utilization": 0.0}
 
 
-def costs(speed, cells=None, count=5, **keys):
-    rows = trials(*around(speed, count), **keys)
+def costs(speed, cells=None, **keys):
+    rows = trials(*around(speed), **keys)
     (configuration,) = configurations({**row, **CELLS, **GIVEN, **(cells or {})} for row in rows)
     return Costs.of(configuration)
 
@@ -34,16 +34,16 @@ def test_no_bound_is_stated_where_workers_would_take_over_the_work():
 
 
 @pytest.mark.parametrize(
-    ("speed", "cells", "count", "keeps_up"),
+    ("speed", "cells", "keeps_up"),
     [
-        (2500, {}, 5, True),
-        (1990, {"demand_from": "step", "utilization": 0.99}, 5, True),
-        (1000, {}, 5, False),
-        (1000, {"utilization": 0.99}, 5, None),
+        (2500, {}, True),
+        (1990, {"demand_from": "step", "utilization": 0.99}, True),
+        (1000, {}, False),
+        (1000, {"utilization": 0.99}, None),
     ],
 )
-def test_whether_it_keeps_up(speed, cells, count, keeps_up):
-    assert costs(speed, cells, count).keeps_up is keeps_up
+def test_whether_it_keeps_up(speed, cells, keeps_up):
+    assert costs(speed, cells).keeps_up is keeps_up
 
 
 def test_the_summary_has_the_cores_with_their_interval(tmp_path):

@@ -60,6 +60,11 @@ def test_whole_epochs_count_the_workers_of_each_but_not_the_first_start():
     assert costs([epochs], "epochs", Window(0), Window(1)) == pytest.approx([1.6, 0.1, 0.1])
 
 
+def test_remote_data_is_charged_by_its_first_epoch_and_not_by_a_cached_one():
+    epochs = [epoch_of(10, ended=True), epoch_of(10, made=lambda step: 0, ended=True, start_s=0.05)]
+    assert costs([epochs], "epochs", Window(0), Window(1), once=True)[0] == pytest.approx(1.1)
+
+
 def test_an_only_epoch_is_read_over_whole_bursts():
     bursty = epoch_of(19, made=lambda step: step // 4 * 4 + 4, ended=True)
     assert costs([[bursty]], "epochs", Window(0), burst=4, once=True) == pytest.approx([1.1, 0.1, 0.1])
