@@ -58,10 +58,12 @@ class Costs:
     def bound(self) -> Interval | None:
         """The samples/s that no number of workers would exceed.
 
+        It has the usual margin added, since a thread that never waits for its batches spends less on each.
         None without workers: the training thread then does work that workers would take over.
         """
         serial_ms = self._interval("serial_ms_per_sample")
-        return serial_ms.inverted().scaled(1000) if serial_ms and self.configuration.keys.get("workers") else None
+        has_workers = self.configuration.keys.get("workers")
+        return serial_ms.inverted().scaled(1000 * MARGIN) if serial_ms and has_workers else None
 
     @property
     def delivered(self) -> Interval | None:

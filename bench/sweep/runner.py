@@ -250,7 +250,7 @@ def _demand(options: RunOptions, config: Config, metrics: Metrics) -> Demand | N
 
 
 def _past_read_ahead(plan: Plan, outcome: Outcome) -> Plan | None:
-    """A window that lived on bytes fetched before it is too fast. The plan that times it anew, unless none can."""
+    """A window served by bytes that were fetched before it reads too fast. Returns a plan that avoids that, if any."""
     method = plan.method
     if not (plan.samples and method.wants_window and any(one.code == "read_ahead" for one in outcome.warnings)):
         return None

@@ -1,4 +1,4 @@
-"""The timed loop. It only observes: which of its steps count is decided elsewhere, from what it wrote down."""
+"""The timed loop. It only records each step: `protocols.py` decides which of them count."""
 
 import math
 import time

@@ -85,7 +85,7 @@ def whole_epochs(loop: Loop, seconds: float, once: bool, cached_epoch: bool) -> 
     """What stands in for `steady` when an epoch has no room for a window."""
     if once:
         return replace(epochs(loop, 2 if cached_epoch else 1), windows=[Window(0)])
-    # One epoch of warm-up starts the workers and the model; the model need not sit through all of it.
+    # One epoch of warm-up starts the workers and the model; the rest of it needs no steps.
     loop.start_epoch()
     if loop.run(FIRST_STEPS):
         loop.finish_epoch(with_steps=False)
@@ -220,7 +220,7 @@ class Method:
     batches: int = 10
     queue: Queue
     length: float = math.inf  # the batches of an epoch on one rank, where that is known
-    once: bool = False  # a second epoch would not be like the first: the data is cold, remote, or gone
+    once: bool = False  # only the first epoch counts: the data is cold or remote, or can be iterated once
     whole: bool = False  # `steady` times whole epochs
     cached_epoch: bool = False  # if it times only the first, a second shows what a library's cache is worth
     long_s: float = 0.0  # above 0 this is a long run, whatever the protocol

@@ -42,7 +42,7 @@ class RankContext:
     forks: int  # of this fork server
     scratch: Path  # common to this host's ranks
     heartbeat: Any  # the memory that it shares with its watchdog
-    cleanup: ExitStack  # unwound once the outcome is safe, so that a library that hangs on closing loses nothing
+    cleanup: ExitStack  # closed after the outcome is saved, so that a library that hangs on closing loses nothing
     threads: frozenset[int] = frozenset()  # those that ran before the task, such as the process group's
 
     def report_progress(self) -> None:

@@ -81,7 +81,7 @@ class Watchdog:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             if self._sweep.poll(min(_POLL_S, left)):
-                raise EOFError  # the sweep says nothing during a trial, so it is gone
+                raise EOFError  # the sweep sends nothing during a trial, so its end of the pipe has closed
             if outcome := self._outcome() or self._stall():
                 outcome.log = _tail(self._scratch / LOG)
                 if outcome.status == "ok":

@@ -20,7 +20,7 @@ def costs(speed, cells=None, **keys):
 def test_every_figure_is_for_one_accelerator():
     found = costs(1000, ranks=2)
     figures = (found.cores_per_accelerator, found.bound, found.demand_share, found.delivered_mb_per_s)
-    assert [figure.value for figure in figures] == pytest.approx([6, 10_000, 0.25, 50], rel=0.01)
+    assert [figure.value for figure in figures] == pytest.approx([6, 10_500, 0.25, 50], rel=0.01)
     assert found.needed_mb_per_s == pytest.approx(200)
 
 
