@@ -12,6 +12,7 @@ from typing import Any
 from loaderbench import processes
 
 _SHARE = 0.002  # of the training thread's time, for reading the clocks, and as much for listing processes and threads
+_FIRST_BATCH_SHARE = 0.02  # for listing at an epoch's first batch, when its workers and threads are new
 _SHORTEST_GAP_S = 0.005  # between readings, which bounds their number
 _TRIES = 5  # at a reading while processes keep ending
 _FIRST_STEPS = 3  # a model starts its threads in these
@@ -26,7 +27,7 @@ class Reading:
     consumer_s: float  # the training thread's, within the loader
     threads_s: float  # of the loader's other threads in this process, ended ones included
     children_s: float  # of all processes beneath this one, ended ones included
-    by_thread: dict[int, float]  # the living part of `threads_s`
+    by_thread: dict[int, float]  # of the threads that were seen in this epoch
 
     @property
     def total_s(self) -> float:
@@ -44,10 +45,12 @@ class CpuMeter:
 
     def __init__(self, left_out: Collection[int] = ()) -> None:
         self.consumer_s = 0.0
-        self.due = self._listing_due = -math.inf  # on the loop's clock
+        self.due = self._listed_at = -math.inf  # on the loop's clock
+        self._listing_s = 0.0
         self._own = threading.get_native_id()
         self._left_out = dict.fromkeys(set(left_out) - {self._own}, 0.0)  # with each one's latest CPU time
         self._threads: set[int] = set()
+        self._by_thread: dict[int, float] = {}
         self._children: list[int] = []
         self._unlisted_s = 0.0  # of the processes that had ended at the last listing
 
@@ -75,9 +78,9 @@ class CpuMeter:
     def read_at_arrival(self, now: float, step: int, skipped: int) -> Reading:
         """Also sets when the next reading is `due`."""
         began = time.thread_time()
-        if now >= self._listing_due:
+        if self._listing_s <= (now - self._listed_at) * (_SHARE if step else _FIRST_BATCH_SHARE):
             self.list_anew()
-            self._listing_due = now + (time.thread_time() - began) / _SHARE
+            self._listed_at, self._listing_s = now, time.thread_time() - began
             began = time.thread_time()
         reading = self._read(step, skipped)
         self.due = now + max(_SHORTEST_GAP_S, (time.thread_time() - began) / _SHARE)
@@ -85,6 +88,7 @@ class CpuMeter:
 
     def read_untimed(self, step: int, skipped: int) -> Reading:
         """For a moment outside the timed part, where the listing's cost does not matter."""
+        self._by_thread = {}
         self.list_anew()
         return self._read(step, skipped)
 
@@ -102,6 +106,7 @@ class CpuMeter:
         clocks = {thread: processes.thread_cpu_seconds(thread) for thread in self._threads.union(self._left_out)}
         living = {thread: seconds for thread, seconds in clocks.items() if seconds is not None}
         self._left_out |= {thread: living.pop(thread) for thread in living.keys() & self._left_out}
+        self._by_thread = self._by_thread | living  # a receiving thread ends before the last batch is taken
         threads_s = time.process_time() - time.thread_time() - sum(self._left_out.values())
         children_s = self._unlisted_s + sum(filter(None, children))
-        return Reading(step, skipped, self.consumer_s, threads_s, children_s, living)
+        return Reading(step, skipped, self.consumer_s, threads_s, children_s, self._by_thread)

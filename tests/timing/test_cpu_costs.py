@@ -113,3 +113,17 @@ def test_ended_threads_and_processes_count_and_those_left_out_do_not():
     leave.set()
     assert end.threads_s - start.threads_s == pytest.approx(0.1, abs=0.03)
     assert 0.2 <= end.children_s - start.children_s < 0.35
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a clock for each thread")
+def test_a_thread_that_lives_for_part_of_an_epoch_keeps_its_time():
+    meter, burnt, leave = CpuMeter(), threading.Event(), threading.Event()
+    meter.read_at_arrival(0.0, 5, 0)
+    meter.read_untimed(-1, 0)
+    receiver = threading.Thread(target=lambda: (burn(0.05), burnt.set(), leave.wait()))
+    receiver.start()
+    burnt.wait()
+    meter.read_at_arrival(1.0, 0, 0)
+    leave.set()
+    receiver.join()
+    assert meter.read_at_arrival(1.1, 1, 0).by_thread[receiver.native_id] >= 0.05
