@@ -1,6 +1,6 @@
 """`diagnose` on five jobs, each with one planted cause. Target: it names each of them, and no other.
 
-Each job gets one round and a short long run, with no budget left for remedies.
+Each job gets one round and a short long run, with no budget left for remedies. Arguments choose among the causes.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ COMMON = "gpus=0 dataset.samples=1000 dataset.image_size=64 batch_size=16"
 COMMON += " model=emulated model.step_ms=2 budget_s=0.1 protocol.confirm_s=2"
 PLANTED = {
     "storage": "storage=minio network=aws",
-    "decode": "dataset=folder dataset.path={huge} dataset.samples=null batch_size=2 dataset.image_size=224",
+    "decode": "dataset=folder dataset.path={jpegs} dataset.samples=null batch_size=2 dataset.image_size=224",
     "transform": f"transform=custom transform.factory={HERE}:slow_transform",
     "loader": f"loader.adapter={HERE}:SlowLoader",
     "model": "model.step_ms=100",
@@ -41,13 +41,14 @@ def slow_transform(work: Any) -> Any:
     return v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.ElasticTransform()])
 
 
-def huge_images(folder: Path) -> Path:
+def slow_jpegs(folder: Path) -> Path:
+    """Progressive and at high quality. Size alone would slow resizing about as much as decoding."""
     import numpy as np
     from PIL import Image
 
     for index in range(60):
-        noise = np.random.default_rng(index).integers(0, 256, (1500, 2000, 3), dtype=np.uint8)
-        Image.fromarray(noise).save(folder / f"{index}.jpg")
+        noise = np.random.default_rng(index).integers(0, 256, (750, 1000, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(folder / f"{index}.jpg", quality=95, progressive=True)
     return folder
 
 
@@ -55,12 +56,12 @@ def main() -> int:
     wrong = 0
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
-        (root / "huge").mkdir()
-        huge = huge_images(root / "huge")
-        for cause, keys in PLANTED.items():
+        (root / "jpegs").mkdir()
+        jpegs = slow_jpegs(root / "jpegs")
+        for cause in sys.argv[1:] or PLANTED:
             places = [f"out={root / cause}", f"data_dir={root / 'data'}"]
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                loaderbench(["diagnose", *f"{COMMON} {keys}".format(huge=huge).split(), *places])
+                loaderbench(["diagnose", *f"{COMMON} {PLANTED[cause]}".format(jpegs=jpegs).split(), *places])
             found = json.loads((root / cause / "diagnosis.json").read_text())
             shares = ", ".join(f"{stage} {share:.0%}" for stage, share in found["loader_time"].items())
             named = " or ".join(found["bottlenecks"])
