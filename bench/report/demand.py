@@ -122,16 +122,17 @@ def storage_results(
 
 def cost_sentence(costs: Costs, host_cores: int | None) -> str:
     host = f"; this host has {host_cores}" if host_cores else ""
+    each, unit = _unit_of(costs)
     if not costs.cpu_ms:
         return "These trials did not record the CPU time of a sample: run them again with a new out= to have it."
     if costs.demand and (cores := costs.cores_per_accelerator):
         cost = f"Each accelerator needs {_estimate(cores, ' cores')} to load {demand_words(costs.demand)}{host}."
     else:
-        per_core = _estimate(costs.cpu_ms.inverted().scaled(1000), " samples/s")
+        per_core = _estimate(costs.cpu_ms.inverted().scaled(1000 * each), f" {unit}")
         cost = f"Each core loads {per_core}{host}."
     if not costs.bound:
         return cost
-    limit = f"the training thread allows about {amount(costs.bound.value)} samples/s at most"
+    limit = f"the training process allows about {amount(float(f'{each * costs.bound.value:.3g}'))} {unit} at most"
     too_few = ", which is less than the demand" * is_bound_below_demand(costs)
     return f"{cost} However many workers run, {limit}{too_few}."
 
@@ -142,7 +143,8 @@ def storage_sentence(chosen: Sequence[Delivery], library: str, answer_first: boo
     def delivered(one: Delivery) -> str:
         speed, megabytes = one.costs.delivered, one.costs.delivered_mb_per_s
         whose = f" with {one.entry.name}" if one.entry.name != library or (answer_first and one.is_remote) else ""
-        return _rates(speed.value if speed else None, megabytes.value if megabytes else None) + whose
+        each, unit = _unit_of(one.costs)
+        return _rates(each * speed.value if speed else None, megabytes.value if megabytes else None, unit) + whose
 
     def judged(one: Delivery) -> str:
         share = one.costs.demand_share
@@ -167,7 +169,9 @@ def storage_sentence(chosen: Sequence[Delivery], library: str, answer_first: boo
         need = f"Storage must deliver {_rates(costs.demand.samples_per_s, costs.needed_mb_per_s)} for each accelerator."
         sentences.insert(len(sentences) if answer_first else 0, need)
     else:
-        sentences.append("To see whether that keeps up, set demand= to the samples/s that one accelerator takes.")
+        sentences.append(
+            "To see whether that keeps up, set demand= to the samples that one accelerator takes a second."
+        )
     return " ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
 
 
@@ -176,9 +180,10 @@ def costs_table(ranking: Ranking) -> list[list[str]]:
     rows = []
     for entry in ranking.entries[:_MOST_ROWS]:
         costs = Costs.of(entry.configuration)
-        figures = (costs.cores_per_accelerator, costs.cpu_ms, costs.bound)
+        each, unit = _unit_of(costs)
+        figures = (costs.cores_per_accelerator, costs.cpu_ms, costs.bound and costs.bound.scaled(each))
         rows.append([ranking.called(entry), *(_estimate(figure) if figure else "" for figure in figures)])
-    table = without_empty_columns(["Loader", "Cores per accelerator", "CPU (ms a sample)", "Bound (samples/s)"], rows)
+    table = without_empty_columns(["Loader", "Cores per accelerator", "CPU (ms a sample)", f"Bound ({unit})"], rows)
     return table if table[0][1:] else []
 
 
@@ -221,8 +226,15 @@ def _estimate(figure: Interval, unit: str = "") -> str:
     return f"{amount(figure.value)}{unit}" + (f" ({bounds(figure)})" if figure.low else "")
 
 
-def _rates(samples_per_s: float | None, mb_per_s: float | None) -> str:
-    return f"{amount(samples_per_s)} samples/s" + (f" ({amount(mb_per_s)} MB/s)" if mb_per_s else "")
+def _unit_of(costs: Costs) -> tuple[float, str]:
+    """The units in a sample, and the name of their rate. A demand is in samples, and so is what is set against it."""
+    configuration = costs.configuration
+    each = configuration.per(configuration.speed_column, "samples_per_s")
+    return (1.0, "samples/s") if costs.demand or not each else (each, f"{configuration.unit}/s")
+
+
+def _rates(speed: float | None, mb_per_s: float | None, unit: str = "samples/s") -> str:
+    return f"{amount(speed)} {unit}" + (f" ({amount(mb_per_s)} MB/s)" if mb_per_s else "")
 
 
 def _out_of(delivered: float | None, needed: float | None) -> str:

@@ -32,7 +32,7 @@ def test_three_lines_say_what_to_take_what_it_costs_and_what_the_storage_must_de
     assert lines(ran("webdataset", 1500) + ran("pytorch", 1200, 0.01)) == [
         "Take webdataset with 2 workers and batch 64. It has 1.25× (1.23–1.27) the speed of pytorch.",
         "Each accelerator needs 3.00 cores (3.00–3.00) to load 1,000 samples/s; this host has 8. "
-        "However many workers run, the training thread allows about 10,000 samples/s at most.",
+        "However many workers run, the training process allows about 10,500 samples/s at most.",
         "Storage must deliver 1,000 samples/s (40.0 MB/s) for each accelerator. "
         "Local disk, from the page cache, keeps up: it delivers 1,500 samples/s (60.0 MB/s), 150% of the demand.",
     ]
