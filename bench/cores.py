@@ -89,13 +89,24 @@ class CoreTimes(NamedTuple):
         return cls(len(own), sum(map(sum, own)), sum(times.idle + getattr(times, "iowait", 0) for times in own))
 
 
+class OtherPrograms:
+    """Watches the CPU time that goes to programs outside this process's tree, from when it is made."""
+
+    def __init__(self) -> None:
+        self._cores, self._own_s = CoreTimes.now(), cpu_seconds(tree())
+
+    def share(self, most_idle: float = _MOST_IDLE) -> float:
+        """Their share of the cores' time so far. It is 0 with more idle than `most_idle`: they then slowed nothing."""
+        now, own_s = CoreTimes.now(), cpu_seconds(tree()) - self._own_s
+        total, idle = max(now.total - self._cores.total, 1e-9), now.idle - self._cores.idle
+        return max(0.0, total - own_s - idle) / total if idle < most_idle * total else 0.0
+
+
 def others_share(seconds: float) -> float:
-    """Watch for that long, and return the share of the cores that went to programs other than this one's tree."""
-    own_s, before = cpu_seconds(tree()), CoreTimes.now()
+    """The share that other programs take while this one sleeps for so long."""
+    others = OtherPrograms()
     time.sleep(seconds)
-    after, own_s = CoreTimes.now(), cpu_seconds(tree()) - own_s
-    total = after.total - before.total
-    return max(0.0, 1 - (after.idle - before.idle + own_s) / total) if total else 0.0
+    return others.share(most_idle=1)
 
 
 def contention(before: CoreTimes, after: CoreTimes, own_s: float) -> float:

@@ -278,5 +278,5 @@ class Adapter(ABC):
         return 0, 0
 
     def snippet(self, spec: Spec) -> str:
-        """A few lines of Python that make `loader` with these settings, on the user's own data, for `tune` to print."""
+        """Lines of Python that make `loader` from a map-style `dataset`. `tune` prints them, for plain files only."""
         return ""

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Field, Ints, Row, Schema
-from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Spec, Support
+from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Support
 from loaderbench.loaders.shared.formats import ShardedAdapter
-from loaderbench.loaders.shared.torch_loader import loader_snippet
 
 if TYPE_CHECKING:
     from loaderbench.loaders.shared.shards import RowFilter, ShardAssignment
@@ -44,17 +43,6 @@ class WebDataset(ShardedAdapter):
 
         shards = [key for key in spec.files if key.endswith(".tar") or spec.manifest.origin]
         return ShardStream(spec, shards, _batches).loader(batch_size=None, collate_fn=None)
-
-    def snippet(self, spec: Spec) -> str:
-        shuffled = f".shuffle({spec.knobs['shuffle_buffer']})" if spec.shuffle else ""
-        shards = f"shardshuffle={'len(shards)' if spec.shuffle else False}, nodesplitter=wds.split_by_node"
-        size = spec.knobs["shard_size"]
-        tars = f"tars of {size} samples" if size else "equal tars of shuffled samples, at least one a worker"
-        return (
-            "import webdataset as wds\n"
-            f"stream = wds.WebDataset(shards, {shards})  # {tars}\n"
-            f"batches = stream{shuffled}.map(decode).batched({spec.batch_size})\n"
-        ) + loader_snippet(spec, "batches", batch_size=None)
 
 
 def _batches(spec: LoaderSpec, assignment: "ShardAssignment", row_filter: "RowFilter", seed: str) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, geometric_mean
 
-from loaderbench.cores import usable_cores
-from loaderbench.diagnose.budget import OtherPrograms, rounds_by_clock, seconds_of
+from loaderbench.cores import OtherPrograms, usable_cores
+from loaderbench.diagnose.budget import rounds_by_clock, seconds_of
 from loaderbench.results.columns import TrialRow, rate
 from loaderbench.results.costs import Costs
 from loaderbench.results.folder import ResultFolder

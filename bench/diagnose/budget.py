@@ -7,8 +7,6 @@ rounds are a quarter as wide as those of a race that may stop at any verdict.
 import math
 from collections.abc import Iterable
 
-from loaderbench import processes
-from loaderbench.cores import CoreTimes
 from loaderbench.results.columns import TrialRow
 from loaderbench.results.rounds import MOST_ROUNDS, Rounds
 from loaderbench.settings import RunOptions
@@ -32,16 +30,3 @@ def rounds_by_clock(budget_s: float, options: RunOptions, fewest: int) -> Rounds
 def seconds_of(trials: Iterable[TrialRow]) -> float:
     """What these trials took. Stored trials count too, so a resumed command spends only the rest of its budget."""
     return math.fsum(row.get("total_s", 0) + _BETWEEN_TRIALS_S for row in trials)
-
-
-class OtherPrograms:
-    """Watches the CPU time that goes to programs other than this command."""
-
-    def __init__(self) -> None:
-        self._cores, self._own_s = CoreTimes.now(), processes.cpu_seconds(processes.tree())
-
-    def share(self) -> float:
-        """Their share of the cores' time so far. It is 0 if half of the cores were idle, as they then slow no trial."""
-        now, own_s = CoreTimes.now(), processes.cpu_seconds(processes.tree()) - self._own_s
-        total, idle = max(now.total - self._cores.total, 1e-9), now.idle - self._cores.idle
-        return max(0.0, total - own_s - idle) / total if idle < total / 2 else 0.0

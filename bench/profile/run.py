@@ -4,11 +4,10 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
 from loaderbench.errors import UsageError
+from loaderbench.folders import new_dated_folder, timestamp
 from loaderbench.profile.fields import Profile
 from loaderbench.profile.recorder.channel import Flag
 from loaderbench.profile.session.collector import POLL_S, Session
@@ -25,30 +24,16 @@ def result_folder(out: Path | None) -> Path:
     folder = (out or Path("results")).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        folder = folder if out else _new_folder(folder)
+        folder = folder if out else new_dated_folder(folder, "profile_")
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(f"Cannot write into {folder} ({error.strerror}): choose another --out.") from None
     return folder
 
 
-def _new_folder(parent: Path) -> Path:
-    """Numbered if need be: the nodes of one job start in the same second, often on one file system."""
-    name, number = f"profile_{_now()}", 0
-    while True:
-        with suppress(FileExistsError):
-            (folder := parent / (f"{name}_{number}" if number else name)).mkdir()
-            return folder
-        number += 1
-
-
 def backup_folder(out: Path) -> Path:
     """A new one for each run, since `out` may be used again."""
-    return out / "replaced" / _now()
-
-
-def _now() -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    return out / "replaced" / timestamp()
 
 
 def run_command(words: Sequence[str], session: Session) -> int:

@@ -48,9 +48,9 @@ class Delivery:
             return "inconclusive"
         return "yes" if self.costs.keeps_up else "CPU-bound" if self._is_cpu_bound else "no"
 
-    @property
-    def against_local(self) -> Interval | None:
-        return Pair(self.from_local, self.entry.configuration).ratio() if self.from_local else None
+    def against_local(self, choices: int = 1) -> Interval | None:
+        """The interval holds for so many comparisons at once."""
+        return Pair(self.from_local, self.entry.configuration).ratio(choices=choices) if self.from_local else None
 
     @property
     def is_cached(self) -> bool:
@@ -66,7 +66,7 @@ class Delivery:
         keys, busy = self.entry.configuration.keys, _busy_cores(self.entry.configuration)
         if self.is_cached:
             return True
-        if self.from_local and (ratio := self.against_local):
+        if self.from_local and (ratio := self.against_local()):
             local = _busy_cores(self.from_local)
             is_as_busy = bool(busy and local and busy >= _BUSY * local)
             is_slower = ratio.verdict == "slower" or ratio.value < _FAR_SLOWER  # noise must not blame the storage
@@ -152,7 +152,7 @@ def storage_sentence(chosen: Sequence[Delivery], library: str, answer_first: boo
         storage = one.storage + ", from the page cache," * one.is_cached
         if share:
             return f"{storage} {verdict}: it delivers {delivered(one)}, {percent(share.value)} of the demand."
-        ratio = one.against_local
+        ratio = one.against_local()
         change = f" (against local disk: {change_in_words(ratio)})" if ratio else ""
         return f"{storage} delivers {delivered(one)}{change}."
 
@@ -192,8 +192,9 @@ def storage_table(deliveries: Sequence[Delivery]) -> list[list[str]]:
     if not any(one.is_remote or one.costs.demand for one in deliveries):
         return []
     rows, names = [], group(deliveries, lambda one: (one.storage, one.entry.name))
+    compared = sum(one.from_local is not None for one in deliveries)
     for one in deliveries[:_MOST_ROWS]:
-        costs, ratio = one.costs, one.against_local
+        costs, ratio = one.costs, one.against_local(choices=compared)
         speed, megabytes, share = costs.delivered, costs.delivered_mb_per_s, costs.demand_share
         rows.append(
             [

@@ -156,8 +156,6 @@ class Observed(TypedDict, total=False):
 class Metrics(Provenance, Speed, Cost, Audit, Safety, Observed, total=False):
     """What a trial reports. None, like an absent key, is an empty cell."""
 
-    bytes_per_sample: int  # for `diagnose`, and the only one that is no column
-
 
 def _columns(metrics: type) -> dict[str, type]:
     return {name: (get_args(kind) or [kind])[0] for name, kind in metrics.__annotations__.items()}

@@ -63,7 +63,7 @@ class Formats:
         require_space(folder, samples.nbytes, f"Writing {what}", "lower dataset.samples")
         log.info("Writing %s", what)
         request = Request(
-            task="loaderbench.trial.convert:run",
+            task="loaderbench.trial.opening:convert",
             job=pickle.dumps(ConversionJob(plan.config, samples.folder, folder)),
             ranks=Ranks(),
             environment=contained(adapter_of(plan.config).package, None),

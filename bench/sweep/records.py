@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from loaderbench.errors import UsageError
+from loaderbench.folders import new_dated_folder
 from loaderbench.results.columns import COLUMNS, SCHEMA_VERSION, WARNING_SEPARATOR, Metrics, TrialRow
 from loaderbench.results.folder import ResultFolder, describe_machine, replacing, write_json
 from loaderbench.results.load import folder_of_long_runs
@@ -37,8 +37,10 @@ def check_destination(out: Path | None) -> None:
 
 
 def open_destination(out: Path | None, command: str) -> ResultFolder:
+    if not out and RESULTS.exists() and not RESULTS.is_dir():
+        raise UsageError(f"{RESULTS} is not a folder: set `out`.")
     try:
-        folder = ResultFolder(out or _new_dated_folder())
+        folder = ResultFolder(out or new_dated_folder(RESULTS.resolve()))
         (folder.path / "trials").mkdir(parents=True, exist_ok=True)
         folder.begin(command, describe_machine())
     except OSError as error:
@@ -47,17 +49,6 @@ def open_destination(out: Path | None, command: str) -> ResultFolder:
         with suppress(OSError), replacing(RESULTS / "latest") as link:
             link.symlink_to(folder.path.name)
     return folder
-
-
-def _new_dated_folder() -> Path:
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for path in (RESULTS.resolve() / (f"{stamp}_{number}" if number else stamp) for number in count()):
-        with suppress(FileExistsError):
-            path.mkdir(parents=True)
-            return path
-        if not path.exists():
-            break
-    raise UsageError(f"{RESULTS} is not a folder: set `out`.")
 
 
 def save(folder: ResultFolder, trial: Trial, outcome: Outcome, started: datetime) -> TrialRow:

@@ -27,6 +27,7 @@ from loaderbench.storage.stores import Link, StorageError, Stores
 from loaderbench.sweep.formats import ConversionFailed, Formats
 from loaderbench.sweep.plan import Plan, RefusedPlan, RunnablePlan, Trial, lack_of_memory
 from loaderbench.sweep.support import adapter_of
+from loaderbench.timing.protocols import Method
 from loaderbench.trial.environment import contained
 from loaderbench.trial.job import Data, Outcome, Ranks, Request, Samples, TrialJob, of_error
 from loaderbench.trial.server import ForkServer, Host
@@ -77,8 +78,8 @@ class Runner:
 
     def run(self, trial: Trial) -> Outcome:
         outcome = self._run_once(trial)
-        while plan := _past_read_ahead(trial.plan, outcome):
-            outcome = self._run_once(trial := replace(trial, plan=plan))
+        while method := self.sweeps.broadcast(_past_read_ahead(trial.plan, outcome)):
+            outcome = self._run_once(trial := replace(trial, plan=replace(trial.plan, method=method)))
         return outcome
 
     def _run_once(self, trial: Trial) -> Outcome:
@@ -210,8 +211,9 @@ class Runner:
             outcome.warnings += link.warnings()
         if plan.method.once and outcome.window_bytes and outcome.metrics.get("timed_as") in ("steady", "cutoff"):
             fetched = [link.fetched(*span) for span in outcome.spans]
-            needed = outcome.window_bytes * min(1, data.nbytes / max(data.samples.nbytes, 1))  # a format may compress
-            if self.sweeps.size > 1 or None in fetched:
+            compression = min(1, data.nbytes / max(data.samples.nbytes, 1))
+            needed = outcome.window_bytes * compression / self.sweeps.size  # under torchrun, each rank has its own link
+            if None in fetched:
                 text = "The bytes fetched in the window were not counted, so the library may have read ahead"
                 outcome.warnings.append(CodedWarning("reads_uncounted", f"{text}: use protocol=epochs."))
             elif (share := sum(filter(None, fetched)) / needed) < _FETCHED_SHARE:
@@ -249,17 +251,17 @@ def _demand(options: RunOptions, config: Config, metrics: Metrics) -> Demand | N
     return Demand(metrics["samples_per_s"] / config.ranks / metrics["utilization"], FROM_STEP)
 
 
-def _past_read_ahead(plan: Plan, outcome: Outcome) -> Plan | None:
-    """A window served by bytes that were fetched before it reads too fast. Returns a plan that avoids that, if any."""
+def _past_read_ahead(plan: Plan, outcome: Outcome) -> Method | None:
+    """A window served by bytes that were fetched before it reads too fast. Returns a method that would not, if any."""
     method = plan.method
     if not (plan.samples and method.wants_window and any(one.code == "read_ahead" for one in outcome.warnings)):
         return None
     seconds, epoch_s = _LONGER * method.seconds, plan.samples.per_epoch / outcome.metrics["samples_per_s"]
     if epoch_s <= _LONGER * seconds:
         text = "The library fetches much of this data ahead of a steady window, so the first epoch was timed whole."
-        return replace(plan, method=replace(method, whole=True, warnings=(CodedWarning("fetched_ahead", text),)))
+        return replace(method, whole=True, warnings=(CodedWarning("fetched_ahead", text),))
     longer = replace(method, seconds=seconds, warmup_s=max(seconds / 2, method.warmup_s or 0))
-    return replace(plan, method=longer) if seconds <= _LONGEST_WINDOW_S else None
+    return longer if seconds <= _LONGEST_WINDOW_S else None
 
 
 def note_unchecked(outcome: Outcome, origin: Origin | None, command: str) -> None:

@@ -11,8 +11,8 @@ from loaderbench.loaders.adapter import Package
 _NOWHERE = "http://127.0.0.1:9"  # the discard port, on which nothing listens
 _LOOPBACK = "localhost,127.0.0.1,::1"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
-ENVIRONMENT = {name: str(value) for name, _, value in _SETTINGS}  # the same settings, for spawned processes
+MALLOC_SETTINGS = (("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, 2**31 - 1), ("MALLOC_MMAP_MAX_", _M_MMAP_MAX, 0))
+ENVIRONMENT = {name: str(value) for name, _, value in MALLOC_SETTINGS}  # the same settings, for spawned processes
 
 
 def contained(package: Package, access: S3Access | None) -> dict[str, str]:
@@ -42,6 +42,6 @@ def can_retain() -> bool:
 def retain() -> None:
     """Make glibc keep the memory that a batch frees, or the next faults it in again. Workers follow, spawned or not."""
     os.environ.update(ENVIRONMENT)
-    for name, parameter, value in _SETTINGS:
+    for name, parameter, value in MALLOC_SETTINGS:
         if not ctypes.CDLL(None).mallopt(parameter, value):
             raise OSError(f"The allocator refused the equivalent of {name}={value}")

@@ -67,7 +67,8 @@ class Growth:
         return cls(seen, seen + to_come, share, processes)
 
 
-def growth_figures(ranks: Sequence[Growth | None]) -> tuple[Metrics, list[CodedWarning]]:
+def growth_figures(ranks: Sequence[Growth | None], is_custom: bool = True) -> tuple[Metrics, list[CodedWarning]]:
+    """`is_custom` is for a user's own loader, whose dataset may be the cause."""
     known = [rank for rank in ranks if rank]
     if len(known) < len(ranks):
         return Metrics(), []
@@ -81,7 +82,10 @@ def growth_figures(ranks: Sequence[Growth | None]) -> tuple[Metrics, list[CodedW
     if most < _MATERIAL_MB * sum(rank.processes for rank in known):
         return metrics, []
     remedy = "Forked workers copy each Python object that they touch: keep long lists in numpy or Arrow arrays"
-    return metrics, [CodedWarning("memory_growth", f"{text}. {remedy}, and look for a cache without a limit.")]
+    remedy += ", and look for a cache without a limit"
+    if not is_custom:  # our datasets hold no lists of Python objects
+        remedy = "Leave memory for that: docs/loaders.md says what makes each library grow, and where that ends"
+    return metrics, [CodedWarning("memory_growth", f"{text}. {remedy}.")]
 
 
 class MemoryWatch:

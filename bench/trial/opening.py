@@ -28,7 +28,7 @@ from loaderbench.results.columns import Metrics
 from loaderbench.settings import Config
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.loop import Epoch
-from loaderbench.trial.job import THREADS_PER_WORKER, Data, TrialJob
+from loaderbench.trial.job import THREADS_PER_WORKER, ConversionJob, Data, Outcome, TrialJob
 
 if TYPE_CHECKING:
     from loaderbench.trial.rank import RankContext
@@ -242,3 +242,14 @@ def seed_rank(seed: int, rank: int) -> None:
 
 def has_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def convert(job: ConversionJob, context: "RankContext") -> Outcome:
+    """The task that writes a library's format."""
+    loader = job.config.loader
+    adapter = find_adapter(loader.name, loader.knobs.get("adapter"))
+    import_library(adapter)
+    data = Prepared.open(job.prepared)
+    layout = adapter.layout(job.config.keys(), int(data.manifest.nbytes.sum()))
+    adapter.write(data, job.folder, {**loader.knobs, **layout})
+    return Outcome()

@@ -108,7 +108,7 @@ def measure_loader(tested: LoaderUnderTest, job: TrialJob, context: RankContext)
         epoch.bring_ids_to_host()
     reads, units = staleness.reads if staleness else 0, counter.counts() if counter else None
     reports = comm.all_gather(_RankReport(loop.epochs, init_s, cpu_s, usage, layout, reads, units))
-    growth, grows = growth_figures(comm.all_gather(memory.growth(timing.length)))
+    growth, grows = growth_figures(comm.all_gather(memory.growth(timing.length)), is_custom=job.data is None)
     if comm.rank:
         return Outcome()
     ranks = [report.epochs for report in reports]

@@ -32,7 +32,7 @@ _PRELOADED = (
     "numpy.ma",  # which np.unique imports
     "torch._dynamo",
     "loaderbench.loaders.shared.torch_loader",
-    *(f"loaderbench.trial.{task}" for task in ("convert", "resume", "run", "verify")),
+    *(f"loaderbench.trial.{task}" for task in ("resume", "run", "verify")),
 )
 
 

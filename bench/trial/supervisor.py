@@ -20,7 +20,6 @@ from loaderbench.datasets.cache import file_sizes
 from loaderbench.processes import ResourceUsage, resource_usage
 from loaderbench.trial.job import Outcome, Request, of_exit, of_lost_batch
 from loaderbench.trial.rank import FROZEN_S, HEARTBEAT, IS_WARM, LOG, outcome_path, run_rank, trial_clock
-from loaderbench.trial.rank import RankContext as RankContext
 
 _POLL_S = 0.01
 _STALL_S = 3

@@ -90,7 +90,7 @@ def write_program(config: Config, folder: Path) -> str:
         set_up.append(
             "# allocator=retain. glibc reads its variables only at start-up, so they reach only spawned workers."
         )
-        set_up += [f"ctypes.CDLL(None).mallopt({parameter}, {value})" for _, parameter, value in environment._SETTINGS]
+        set_up += [f"ctypes.CDLL(None).mallopt({name}, {value})" for _, name, value in environment.MALLOC_SETTINGS]
     if variables:
         imports.append("os")
         set_up = [*(f"os.environ[{name!a}] = {value!a}" for name, value in variables.items()), *set_up]

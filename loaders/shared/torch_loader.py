@@ -70,16 +70,14 @@ def loader_options(spec: LoaderSpec) -> dict[str, Any]:
     return _plain_options(spec) | {"collate_fn": spec.work.collate}
 
 
-def loader_snippet(spec: Spec, first: str = "dataset", **changes: Any) -> str:
-    """Python code that calls DataLoader with the same arguments, on a map-style dataset unless there are `changes`."""
-    imports, order, reminder = "DataLoader", [f"shuffle={spec.shuffle}"], ""
-    if changes:
-        order = []
-    elif spec.world_size > 1:
-        imports, order = "DataLoader, DistributedSampler", [f"sampler=DistributedSampler({first}, {order[0]})"]
+def loader_snippet(spec: Spec) -> str:
+    """Python code that calls DataLoader with the same arguments, on a map-style `dataset`."""
+    imports, order, reminder = "DataLoader", f"shuffle={spec.shuffle}", ""
+    if spec.world_size > 1:
+        imports, order = "DataLoader, DistributedSampler", f"sampler=DistributedSampler(dataset, {order})"
         reminder = "  # call loader.sampler.set_epoch(epoch) before each epoch" * spec.shuffle
-    options = ", ".join(f"{name}={value!r}" for name, value in (_plain_options(spec) | changes).items())
-    arguments = f"    {', '.join([first, *order])},\n    {options},\n"
+    options = ", ".join(f"{name}={value!r}" for name, value in _plain_options(spec).items())
+    arguments = f"    dataset, {order},\n    {options},\n"
     return f"from torch.utils.data import {imports}\nloader = DataLoader(\n{arguments}){reminder}"
 
 

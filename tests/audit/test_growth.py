@@ -88,3 +88,9 @@ def test_a_long_run_catches_a_list_that_workers_copy_by_touching_it(sweep, resul
     # 800,000 strings of 256 bytes, less those that warm-up touched.
     assert long["epoch_growth_mb"] == pytest.approx(195 if name == "in_a_list" else 0, abs=45)
     assert "memory_growth_mb" not in short
+
+
+def test_a_library_s_growth_is_not_blamed_on_the_user_s_lists():
+    growth = Growth.of(list(zip(BATCHES, 100 + 0.2 * BATCHES, strict=True)), 1000, 2)
+    texts = [growth_figures([growth], is_custom)[1][0].text for is_custom in (True, False)]
+    assert ["long lists" in text for text in texts] == [True, False]

@@ -4,9 +4,8 @@ import pytest
 
 from commands import own, rows_of
 from libraries import require_minio
-from loaderbench.cores import CoreTimes
+from loaderbench.cores import CoreTimes, OtherPrograms
 from loaderbench.diagnose.ablation import _TASKS, diagnose
-from loaderbench.diagnose.budget import OtherPrograms
 from loaderbench.diagnose.output import gains_in_words, headline, in_words, other_remedies_in_words, untried_advice
 from loaderbench.diagnose.remedies import Remedy, choose, gains_of
 from loaderbench.results.statistics import Interval
@@ -196,7 +195,7 @@ def test_a_spent_budget_gives_one_round_and_says_how_to_go_on(command, measured)
 def test_other_programs_are_seen_even_if_they_leave_a_trial_almost_nothing(monkeypatch, idle_s, own_s, share):
     times, own = iter([CoreTimes(2, 0, 0), CoreTimes(2, 20, idle_s)]), iter([0, own_s])
     monkeypatch.setattr(CoreTimes, "now", lambda: next(times))
-    monkeypatch.setattr("loaderbench.processes.cpu_seconds", lambda _: next(own))
+    monkeypatch.setattr("loaderbench.cores.cpu_seconds", lambda _: next(own))
     assert OtherPrograms().share() == pytest.approx(share)
 
 

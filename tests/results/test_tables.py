@@ -76,5 +76,5 @@ def test_long_runs_get_a_sheet_of_their_own_which_no_later_report_inherits(tmp_p
 
 
 def test_every_metric_has_a_column():
-    assert Metrics.__annotations__.keys() - COLUMNS.keys() == {"bytes_per_sample"}
+    assert Metrics.__annotations__.keys() <= COLUMNS.keys()
     assert Measurement.__annotations__.keys() - Metrics.__annotations__.keys() == {"warnings"}
