@@ -29,6 +29,8 @@ from loaderbench.datasets.sources.source import (
 from loaderbench.datasets.sources.tree import Disk, Tree
 from loaderbench.errors import UsageError
 
+_SEGMENT_LISTS = ("/segments", ".stm", ".rttm")  # Kaldi's and NIST's
+
 
 class BadFile(ValueError):
     """The message says what is wrong with it."""
@@ -72,7 +74,13 @@ class MediaSource(LabelledSource):
         require_extra(self.modality)
         disk, settings = Disk(data_dir), (self.samples, self.skip_bad, self.max_seconds)
         top = self.folder(disk)
-        if self._is_parquet(disk, list(top.paths()) if top else [self.path]):
+        paths = list(top.paths()) if top else [self.path]
+        if not self.whole_files and (listing := next((path for path in paths if path.endswith(_SEGMENT_LISTS)), None)):
+            raise UsageError(
+                f"{listing} marks parts of the {self.noun}s, in a format that is not read: give dataset.path a CSV "
+                "with the columns file, start and end, or set dataset.whole_files=true."
+            )
+        if self._is_parquet(disk, paths):
             shards = find_shards(disk, self.path, split, "parquet", self.expected)
             key = disk.state_of(shards.paths), split, self.field, self.label_column, settings
             return Recipe(key, lambda: self._of_parquet(disk, shards, split), shards.notes)

@@ -24,24 +24,31 @@ class ShardFiles(NamedTuple):
 def find_shards(tree: Tree, path: str, split: str, dataset: str, expected: str) -> ShardFiles:
     """`path` is a file, a pattern or a folder, and `dataset` is `shards` or `parquet`."""
     if top := tree.folder(path):
-        return _in_folder(top, split, dataset, expected)
-    splits.require_phase(split, path)
+        return _in_folder(tree, top, split, dataset, expected)
     root, paths = patterns.fixed_folder(path), patterns.matching_files(tree, path, expected)
     for found in paths:
         if (suffix := tables.suffix_of(found)) in _CONTAINERS and suffix not in SUFFIXES[dataset]:
             raise UsageError(f"{found} is no {_NOUNS[dataset]}.{hint_for([found])}")
+    _require_split(tree, paths, dataset, split, path)
     groups = splits.group_files(root, paths)
     pooled = f"{path} matches several splits, which are read as one: {splits.counts_of(groups)}."
     return ShardFiles(root, paths, [pooled] if len(groups) > 1 else [])
 
 
-def _in_folder(top: Folder, split: str, dataset: str, expected: str) -> ShardFiles:
+def _require_split(tree: Tree, paths: list[str], dataset: str, split: str, place: str) -> None:
+    """For files whose names tell no split. Parquet may still have a column that does."""
+    is_named = dataset == "parquet" and split not in splits.SPLIT_NAMES
+    if not (is_named and has_split_column({paths[0]: parquet.footer(tree, paths[0])})):
+        splits.require_phase(split, place)
+
+
+def _in_folder(tree: Tree, top: Folder, split: str, dataset: str, expected: str) -> ShardFiles:
     paths = [path for path in top.paths() if path.lower().endswith(SUFFIXES[dataset])]
     if not paths:
         raise UsageError(f"There is no {_NOUNS[dataset]} in {top.path}: {expected}.{hint_for(top.paths())}")
     groups = splits.group_files(top.path, paths)
     if set(groups) in ({""}, {"", "train"}):  # beside `bus.tar`, `train.tar` is no split
-        splits.require_phase(split, top.path)
+        _require_split(tree, paths, dataset, split, top.path)
         folders = {path.rpartition("/")[0] for path in paths}
         parts = splits.counts_of(groups) if "train" in groups else f"{len(paths):,} in {len(folders):,} folders"
         notes = [f"The files in {top.path} are read as one split: {parts}."] * (len(folders) > 1 or len(groups) > 1)

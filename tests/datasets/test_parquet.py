@@ -80,3 +80,4 @@ def test_a_column_of_splits_keeps_training_and_test_images_apart(root, knobs):
     write_parquet(root / "all.parquet", columns)
     assert class_names(read(root, **knobs)) == ["a", "c"]
     assert class_names(read(root, "val", **knobs)) == ["b", "d"]
+    assert class_names(read(root / "all.parquet", "test", **knobs)) == ["b", "d"]

@@ -229,3 +229,14 @@ def test_a_changed_table_is_noticed(files):
     for label in ("a", "bb"):
         files.table("a.csv", "file,label", f"0.EXT,{label}")
         assert files.read() == files.read("a.csv") == {"0": label}
+
+
+@pytest.mark.parametrize("name", ["data/segments", "talks.stm"])
+def test_a_list_of_segments_that_is_not_read_is_not_passed_over(tmp_path, name):
+    require_extra("audio")
+    files = Files(tmp_path / "set", "audio", "wav", recording)
+    files.put("0")
+    files.table(name, "utterance 0 0.0 0.1")
+    with pytest.raises(UsageError, match=r"marks parts.*dataset\.whole_files"):
+        files.read()
+    assert list(files.read(whole_files=True)) == ["0"]
