@@ -175,7 +175,9 @@ class TrainingLoader:
 def open_staged(config: Config, data: Data, basic: Spec, cleanup: ExitStack) -> TrainingLoader:
     """A library's loader, on data that is in its format already. The loader takes over `cleanup`."""
     adapter, peers = adapter_of(config), _peers(basic)
-    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="loaderbench-")))
+    # The host's other ranks may still be writing there when this one closes.
+    temporary = tempfile.TemporaryDirectory(prefix="loaderbench-", ignore_cleanup_errors=peers is not None)
+    folder = Path(cleanup.enter_context(temporary))
     with peers.on_this_host(folder) if peers else nullcontext(folder) as scratch, _current(basic.device):
         whole = opening.loader_spec(config, data, basic, scratch)
         share = opening.sharded(whole, config)

@@ -65,6 +65,13 @@ class MosaicDataset(StreamingDataset):  # type: ignore[misc]
                 with suppress(FileNotFoundError):
                     segment.unlink()
 
+    def end_threads(self) -> None:
+        """Without workers, the threads of a broken-off epoch run in this process, and go on writing to the cache."""
+        if hasattr(self, "_iterator"):
+            self._event.set()
+            self._iterator.non_blocking_exit()
+            self._executor.shutdown()
+
     def resample_streams(self, epoch: int, stream_id: int | None = None) -> tuple[Ints, Ints]:
         """How many samples each shard gives to the epoch, and which. Mosaic then shards and shuffles just those."""
         shards = np.searchsorted(self.sample_offset_per_shard, self.ids, side="right")
@@ -116,6 +123,7 @@ class MosaicLoader:
 
     def close(self) -> None:
         end_workers(self.loader)
+        self.samples.end_threads()
         self.samples.close()
 
     def _rest(self, done: int) -> Iterator[Any]:

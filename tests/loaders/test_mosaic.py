@@ -2,6 +2,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,17 @@ def test_no_shared_memory_outlives_a_kill(within, tmp_path):
     numbers = set(re.findall(r"/dev/shm/(\d+)_shard_states", outcome.log))
     assert len(numbers) == 1
     assert not list(Path("/dev/shm").glob(f"{numbers.pop()}_*"))
+
+
+def close_in_mid_epoch(root):
+    loader = find_adapter("mosaic").open(written("mosaic", root, workers=0))
+    before, batches = set(threading.enumerate()), iter(loader)
+    next(batches)
+    assert set(threading.enumerate()) - before
+    loader.close()
+    assert not set(threading.enumerate()) - before
+
+
+def test_closing_in_mid_epoch_leaves_no_thread_that_writes_to_the_cache(within, tmp_path):
+    outcome = within("mosaic").outcome(close_in_mid_epoch, tmp_path)
+    assert outcome.status == "ok", outcome.log

@@ -42,7 +42,7 @@ class Stream(IterableDataset):
     def __iter__(self):
         for id in self.ids():
             time.sleep(self.seconds)
-            yield torch.full((2,), id + random.random())
+            yield torch.full((2,), id + random.random(), dtype=torch.float64)
 
 
 def own_part(ids):
