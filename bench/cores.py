@@ -74,6 +74,14 @@ def _cgroups(controller: str) -> Iterator[Path]:
             yield from (place / level for level in (group, *group.parents))
 
 
+class CoreShares(NamedTuple):
+    """Where the cores' time went, each from 0 to 1."""
+
+    own: float
+    others: float  # to other programs
+    idle: float
+
+
 class CoreTimes(NamedTuple):
     """In seconds, summed over the cores that this process may run on."""
 
@@ -88,6 +96,13 @@ class CoreTimes(NamedTuple):
         own = [times for core, times in enumerate(every) if core in allowed] or every
         return cls(len(own), sum(map(sum, own)), sum(times.idle + getattr(times, "iowait", 0) for times in own))
 
+    def shares_since(self, before: "CoreTimes", own_s: float) -> CoreShares:
+        """`own_s` is the CPU time that our own processes used between the two readings."""
+        if (total := self.total - before.total) <= 0:  # both readings fell within one tick of the kernel's clock
+            return CoreShares(0.0, 0.0, 1.0)
+        own, idle = own_s / total, (self.idle - before.idle) / total
+        return CoreShares(own, max(0.0, 1 - own - idle), idle)
+
 
 class OtherPrograms:
     """Watches the CPU time that goes to programs outside this process's tree, from when it is made."""
@@ -97,9 +112,8 @@ class OtherPrograms:
 
     def share(self, most_idle: float = _MOST_IDLE) -> float:
         """Their share of the cores' time so far. It is 0 with more idle than `most_idle`: they then slowed nothing."""
-        now, own_s = CoreTimes.now(), cpu_seconds(tree()) - self._own_s
-        total, idle = max(now.total - self._cores.total, 1e-9), now.idle - self._cores.idle
-        return max(0.0, total - own_s - idle) / total if idle < most_idle * total else 0.0
+        shares = CoreTimes.now().shares_since(self._cores, cpu_seconds(tree()) - self._own_s)
+        return shares.others if shares.idle < most_idle else 0.0
 
 
 def others_share(seconds: float) -> float:
@@ -111,7 +125,5 @@ def others_share(seconds: float) -> float:
 
 def contention(before: CoreTimes, after: CoreTimes, own_s: float) -> float:
     """The share of the cores' time that went to other programs, or 0 where that cannot have slowed the trial."""
-    total, idle = max(after.total - before.total, 1e-9), after.idle - before.idle
-    if own_s * after.cores / total < _LEAST_OWN_CORES or idle > _MOST_IDLE * total:
-        return 0.0
-    return max(0.0, 1 - (idle + own_s) / total)
+    shares = after.shares_since(before, own_s)
+    return 0.0 if shares.own * after.cores < _LEAST_OWN_CORES or shares.idle > _MOST_IDLE else shares.others

@@ -23,7 +23,7 @@ from loaderbench.errors import UsageError
 from loaderbench.loaders.adapter import LoaderSpec, Package, Spec
 from loaderbench.loaders.registry import Custom
 from loaderbench.loaders.shared.torch_loader import EpochSampler
-from loaderbench.models.transfer import Stage, copier
+from loaderbench.models.transfer import BatchTransform, copier
 from loaderbench.ranks.communicator import Communicator, torchrun_size
 from loaderbench.settings import Config, RunOptions
 from loaderbench.storage.stores import Sources, Stores
@@ -89,7 +89,7 @@ class _Pipeline:
 
     resumable: Resumable
     batches: Iterable[Any]  # `resumable` itself, or as many of its batches as the other ranks have
-    finish: Stage = lambda batch: batch
+    finish: BatchTransform = lambda batch: batch
 
 
 class TrainingLoader:
@@ -227,7 +227,7 @@ def _staged(plan: Plan, samples: Samples, options: RunOptions, cleanup: ExitStac
     return staged.data
 
 
-def _finisher(spec: LoaderSpec, config: Config) -> Stage:
+def _finisher(spec: LoaderSpec, config: Config) -> BatchTransform:
     """What a trial does between the loader and the step: copy the payload to the device, and convert it there."""
     copy, name = copier(torch.device(spec.device), bool(config.device_prefetch)), spec.work.schema.payload.name
     return lambda batch: spec.work.finish({**batch, name: copy(batch[name])})

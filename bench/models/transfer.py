@@ -10,14 +10,16 @@ from torch.utils._pytree import tree_map_only
 from loaderbench.settings import Config
 from loaderbench.timing.loop import Step
 
-Stage = Callable[[Any], Any]
+BatchTransform = Callable[[Any], Any]
 
 
-def on_device(step: Step | None, device: torch.device, config: Config, finish: Stage | None = None) -> Step | None:
+def on_device(
+    step: Step | None, device: torch.device, config: Config, finish: BatchTransform | None = None
+) -> Step | None:
     """The same step after the copy to the device, the work that was left to it, and the change of layout."""
     copy = copier(device, bool(config.device_prefetch)) if device.type != "cpu" else None
     layout = _channels_last if config.model.knobs.get("channels_last") else None
-    stages: list[Stage] = [stage for stage in (copy, finish, layout, step) if stage]
+    stages: list[BatchTransform] = [stage for stage in (copy, finish, layout, step) if stage]
     if len(stages) < 2:
         return next(iter(stages), None)
 
@@ -28,7 +30,7 @@ def on_device(step: Step | None, device: torch.device, config: Config, finish: S
     return whole_step
 
 
-def copier(device: torch.device, on_side_stream: bool) -> Stage:
+def copier(device: torch.device, on_side_stream: bool) -> BatchTransform:
     copy = partial(tree_map_only, torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True))
     if not on_side_stream:
         return copy

@@ -26,7 +26,7 @@ Entries = Sequence[RankingEntry]
 
 
 @dataclass(frozen=True)
-class Choice:
+class Recommendation:
     entry: RankingEntry
     reason: str
 
@@ -38,7 +38,7 @@ class Chooser:
     found: Sequence[Configuration]
     names: ConfigNames
 
-    def choose(self, candidates: Sequence[Configuration], preferred: str = "") -> Choice:
+    def choose(self, candidates: Sequence[Configuration], preferred: str = "") -> Recommendation:
         """A library, and then its settings. The library called `preferred` is taken if it is as fast as any."""
         sound = [each for each in candidates if not self._went_wrong(each)] or candidates
         ranking = ranking_of(sound, self.names)
@@ -54,9 +54,9 @@ class Chooser:
             reasons.append("More workers were not tried.")
         if unsound := sorted({self._name(each) for each in candidates} - {self._name(each) for each in sound}):
             reasons.append(f"A trial of {listed(unsound)} went wrong, which rules it out.")
-        return Choice(settings.entry, " ".join(filter(None, reasons)))
+        return Recommendation(settings.entry, " ".join(filter(None, reasons)))
 
-    def _among(self, ranking: Ranking, preferred: str = "") -> Choice:
+    def _among(self, ranking: Ranking, preferred: str = "") -> Recommendation:
         def called(entries: Entries) -> str:
             if ranking.is_of_one_loader:
                 return listed([ranking.own_settings(entry).replace(", ", " at ") or "the default" for entry in entries])
@@ -64,15 +64,17 @@ class Chooser:
 
         first, *rest = ranking.entries
         if not rest:
-            return Choice(first, "")
+            return Recommendation(first, "")
         if not ranking.close:
             lead = f"{times(rest[0].to_fastest.inverted())} the speed of {called(rest[:1])}"
-            return Choice(first, f"It has {lead}." if rest[0].verdict == "slower" else "No other ran to the end.")
+            return Recommendation(
+                first, f"It has {lead}." if rest[0].verdict == "slower" else "No other ran to the end."
+            )
 
         behind = [entry for entry in ranking.close if _is_likely_slower(entry, first)]
         close = [entry for entry in ranking.close if entry not in behind]
         if not close:
-            return Choice(first, f"It reads highest, though it was not shown to beat {called(behind)}.")
+            return Recommendation(first, f"It reads highest, though it was not shown to beat {called(behind)}.")
 
         objections: list[tuple[Callable[[Entries], Entries], str]] = [
             (lambda entries: _all_but(preferred, entries), "would be one more library"),
@@ -99,7 +101,7 @@ class Chooser:
         if left[1:]:
             merit = "needs no further package" if _is_plain(chosen, left) else "reads highest"
             reason += f" Of the rest, it {merit}." if faults else f" It {merit}."
-        return Choice(chosen, reason + (f" Perhaps slower: {called(behind)}." if behind else ""))
+        return Recommendation(chosen, reason + (f" Perhaps slower: {called(behind)}." if behind else ""))
 
     def _name(self, configuration: Configuration) -> str:
         return library_of(configuration, self.names)

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from loaderbench.formatting import listed
 from loaderbench.report.axes import AxisFinding, axis_findings
-from loaderbench.report.choice import Choice, Chooser
+from loaderbench.report.choice import Chooser, Recommendation
 from loaderbench.report.demand import (
-    Delivery,
     StorageResult,
+    StorageSpeed,
     cost_sentence,
     costs_table,
     is_remote,
@@ -36,7 +36,7 @@ _QUESTIONS = {
 @dataclass(frozen=True)
 class Decision:
     ranking: Ranking  # of the workload on which it was made
-    choice: Choice
+    choice: Recommendation
     host_cores: int | None
     storages: Sequence[StorageResult]
     findings: Sequence[AxisFinding]
@@ -135,14 +135,14 @@ class Decision:
         }
 
 
-def _storage_name(delivery: Delivery) -> str:
+def _storage_name(delivery: StorageSpeed) -> str:
     """`minio`, or `minio/aws` over a simulated link."""
     keys = delivery.entry.configuration.keys
     storage, network = keys.get("storage", "local"), keys.get("network", "direct")
     return str(storage) if network == "direct" else f"{storage}/{network}"
 
 
-def _storage_json(delivery: Delivery) -> dict[str, Any]:
+def _storage_json(delivery: StorageSpeed) -> dict[str, Any]:
     configuration, costs = delivery.entry.configuration, delivery.costs
     return {
         "loader": configuration.loader,

@@ -23,7 +23,7 @@ KeepsUp = Literal["yes", "no", "CPU-bound", "inconclusive", ""]  # empty without
 
 
 @dataclass(frozen=True)
-class Delivery:
+class StorageSpeed:
     """What one library delivered from one storage."""
 
     storage: str  # in words
@@ -80,8 +80,8 @@ class StorageResult:
     """One storage, with every library's delivery from it."""
 
     ranking: Ranking
-    deliveries: Sequence[Delivery]
-    chosen: Delivery
+    deliveries: Sequence[StorageSpeed]
+    chosen: StorageSpeed
 
 
 def rankings_by_storage(ranked: Sequence[Ranking]) -> list[Ranking]:
@@ -107,9 +107,9 @@ def storage_results(
     """`preferred` is the library that the decision takes, and `cores` are each machine's usable ones."""
     local = {pair.other: pair.base for pair in pairs(chooser.found, BY_STORAGE)}
 
-    def delivery(entry: RankingEntry) -> Delivery:
+    def delivery(entry: RankingEntry) -> StorageSpeed:
         own = entry.configuration
-        return Delivery(
+        return StorageSpeed(
             storage_of(own, chooser.names), entry, local.get(own), cores.get(own.keys.get("machine_id", ""))
         )
 
@@ -137,16 +137,16 @@ def cost_sentence(costs: Costs, host_cores: int | None) -> str:
     return f"{cost} However many workers run, {limit}{too_few}."
 
 
-def storage_sentence(chosen: Sequence[Delivery], library: str, answer_first: bool) -> str:
+def storage_sentence(chosen: Sequence[StorageSpeed], library: str, answer_first: bool) -> str:
     """What the storage must deliver, and what each did. A library is named where it is not `library`."""
 
-    def delivered(one: Delivery) -> str:
+    def delivered(one: StorageSpeed) -> str:
         speed, megabytes = one.costs.delivered, one.costs.delivered_mb_per_s
         whose = f" with {one.entry.name}" if one.entry.name != library or (answer_first and one.is_remote) else ""
         each, unit = _unit_of(one.costs)
         return _rates(each * speed.value if speed else None, megabytes.value if megabytes else None, unit) + whose
 
-    def judged(one: Delivery) -> str:
+    def judged(one: StorageSpeed) -> str:
         share = one.costs.demand_share
         verdict = {"yes": "keeps up", "no": "does not keep up"}.get(one.keeps_up, "may or may not keep up")
         storage = one.storage + ", from the page cache," * one.is_cached
@@ -187,7 +187,7 @@ def costs_table(ranking: Ranking) -> list[list[str]]:
     return table if table[0][1:] else []
 
 
-def storage_table(deliveries: Sequence[Delivery]) -> list[list[str]]:
+def storage_table(deliveries: Sequence[StorageSpeed]) -> list[list[str]]:
     """The headings and a row for each storage and library. No rows for local disk alone, without a demand."""
     if not any(one.is_remote or one.costs.demand for one in deliveries):
         return []

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from loaderbench.errors import UsageError
 from loaderbench.results.columns import CodedWarning, Metrics
 from loaderbench.timing.batches import joined_ids
-from loaderbench.timing.loop import Epoch, Floats, Step
+from loaderbench.timing.loop import Epoch, Step
 from loaderbench.timing.protocols import Timing
 from loaderbench.timing.sustained import stall_share, sustained
-from loaderbench.timing.window import Window, drift
+from loaderbench.timing.window import Floats, Window, drift
 
 _DRIFT_LIMIT = 0.1
 _DRIFT_SECONDS = 2.0  # the halves of a shorter window differ by as much on any shared machine

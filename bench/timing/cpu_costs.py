@@ -10,7 +10,7 @@ from typing import Self
 
 from loaderbench.results.columns import Metrics
 from loaderbench.timing.aggregator import Aggregator
-from loaderbench.timing.cpu_meter import Reading
+from loaderbench.timing.cpu_meter import CpuReading
 from loaderbench.timing.loop import Epoch
 from loaderbench.timing.protocols import Method
 
@@ -28,7 +28,7 @@ class _Spent:
     busiest_thread_s: float = 0.0  # among the loader's own threads in the training process
 
     @classmethod
-    def between(cls, epoch: Epoch, start: Reading, end: Reading) -> Self:
+    def between(cls, epoch: Epoch, start: CpuReading, end: CpuReading) -> Self:
         stepped = epoch.table()["samples"][start.step + 1 : end.step + 1].sum()
         threads = start.by_thread.keys() & end.by_thread.keys()
         return cls(
@@ -40,7 +40,7 @@ class _Spent:
         )
 
     @classmethod
-    def across(cls, epoch: Epoch, readings: Sequence[Reading]) -> Self:
+    def across(cls, epoch: Epoch, readings: Sequence[CpuReading]) -> Self:
         return cls.between(epoch, readings[0], readings[-1]) if readings[1:] else cls()
 
     def __add__(self, other: "_Spent") -> "_Spent":
@@ -88,7 +88,7 @@ def cpu_costs(aggregator: Aggregator, method: Method) -> Metrics:
     )
 
 
-def _whole_bursts(readings: Sequence[Reading], batches: int, burst: int) -> list[Reading]:
+def _whole_bursts(readings: Sequence[CpuReading], batches: int, burst: int) -> list[CpuReading]:
     """Readings a whole number of bursts apart, from when every worker has started to before any runs out of work."""
     busy = [each for each in readings if each.step <= batches - burst]
     started = [each for each in busy if each.step >= burst]

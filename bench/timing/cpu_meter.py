@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from loaderbench import processes
+from loaderbench.timing.window import FIRST_STEPS
 
 _SHARE = 0.002  # of the training thread's time, for reading the clocks, and as much for listing processes and threads
 _FIRST_BATCH_SHARE = 0.02  # for listing at an epoch's first batch, when its workers and threads are new
 _SHORTEST_GAP_S = 0.005  # between readings, which bounds their number
 _TRIES = 5  # at a reading while processes keep ending
-_FIRST_STEPS = 3  # a model starts its threads in these
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class CpuReading:
     """CPU seconds so far. Only the difference between two readings means anything."""
 
     step: int  # in its epoch, of the batch that had just arrived
@@ -68,14 +68,14 @@ class CpuMeter:
 
         def watched(batch: Any) -> object:
             nonlocal calls
-            if (calls := calls + 1) > _FIRST_STEPS:
+            if (calls := calls + 1) > FIRST_STEPS:
                 return step(batch)
             with self.leaving_out_new_threads(native_only=True):  # a loader's thread pool may grow meanwhile
                 return step(batch)
 
         return watched
 
-    def read_at_arrival(self, now: float, step: int, skipped: int) -> Reading:
+    def read_at_arrival(self, now: float, step: int, skipped: int) -> CpuReading:
         """Also sets when the next reading is `due`."""
         began = time.thread_time()
         if self._listing_s <= (now - self._listed_at) * (_SHARE if step else _FIRST_BATCH_SHARE):
@@ -86,7 +86,7 @@ class CpuMeter:
         self.due = now + max(_SHORTEST_GAP_S, (time.thread_time() - began) / _SHARE)
         return reading
 
-    def read_untimed(self, step: int, skipped: int) -> Reading:
+    def read_untimed(self, step: int, skipped: int) -> CpuReading:
         """For a moment outside the timed part, where the listing's cost does not matter."""
         self._by_thread = {}
         self.list_anew()
@@ -98,7 +98,7 @@ class CpuMeter:
         waited_for = map(processes.waited_for_cpu_seconds, [os.getpid(), *self._children])
         self._unlisted_s = sum(waited_for)
 
-    def _read(self, step: int, skipped: int) -> Reading:
+    def _read(self, step: int, skipped: int) -> CpuReading:
         for _ in range(_TRIES):
             if None not in (children := [processes.own_cpu_seconds(pid) for pid in self._children]):
                 break
@@ -109,4 +109,4 @@ class CpuMeter:
         self._by_thread = self._by_thread | living  # a receiving thread ends before the last batch is taken
         threads_s = time.process_time() - time.thread_time() - sum(self._left_out.values())
         children_s = self._unlisted_s + sum(filter(None, children))
-        return Reading(step, skipped, self.consumer_s, threads_s, children_s, self._by_thread)
+        return CpuReading(step, skipped, self.consumer_s, threads_s, children_s, self._by_thread)

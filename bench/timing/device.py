@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.timing.loop import STEP, Epoch, Floats, Step
+from loaderbench.timing.loop import STEP, Epoch, Step
+from loaderbench.timing.window import Floats
 
 
 class DeviceTimer:

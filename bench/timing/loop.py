@@ -15,9 +15,7 @@ from loaderbench.errors import UsageError
 from loaderbench.ranks.barrier import StalenessBarrier
 from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.batches import BatchReader
-from loaderbench.timing.cpu_meter import CpuMeter, Reading
-
-Floats = NDArray[np.float64]
+from loaderbench.timing.cpu_meter import CpuMeter, CpuReading
 
 # The batch is asked for and arrives; once every rank has one the step begins, and is done.
 _FIELDS = ("asked", "arrived", "began", "done", "samples")
@@ -37,9 +35,9 @@ class Epoch:
     skipped_wait_s: float = 0.0  # the wait for those that warm-up passed over
     empty: int = 0  # skipped batches that had no samples
     # Where the loop has a `CpuMeter`:
-    readings: list[Reading] = field(default_factory=list)  # as some of its batches arrived
-    edges: list[Reading] = field(default_factory=list)  # before its start, and after its end
-    emptied: Reading | None = None  # after `Loop.empty_queue`
+    readings: list[CpuReading] = field(default_factory=list)  # as some of its batches arrived
+    edges: list[CpuReading] = field(default_factory=list)  # before its start, and after its end
+    emptied: CpuReading | None = None  # after `Loop.empty_queue`
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaderbench.timing.loop import Epoch, Floats
-from loaderbench.timing.window import FIRST_STEPS
+from loaderbench.timing.loop import Epoch
+from loaderbench.timing.window import FIRST_STEPS, Floats
 
 _STALL_S, _STALL_STEPS = 0.25, 10  # a stall takes longer than this time, and than this many mean steps
 _REGULAR = 0.02  # how much the samples of a period may vary, as a share

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from loaderbench.timing.loop import Floats
+Floats = NDArray[np.float64]
 
-FIRST_STEPS = 3  # a model compiles, tunes and allocates in these
+FIRST_STEPS = 3  # a model compiles, tunes, allocates and starts its threads in these
 
 
 @dataclass(frozen=True)

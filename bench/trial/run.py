@@ -25,7 +25,8 @@ from loaderbench.timing.batches import joined_ids
 from loaderbench.timing.cpu_costs import cpu_costs
 from loaderbench.timing.cpu_meter import CpuMeter
 from loaderbench.timing.device import DeviceTimer
-from loaderbench.timing.loop import Epoch, Floats, Loop
+from loaderbench.timing.loop import Epoch, Loop
+from loaderbench.timing.window import Floats
 from loaderbench.trial.job import THREADS_PER_WORKER, Outcome, TrialJob
 from loaderbench.trial.memory_growth import MemoryWatch, growth_figures
 from loaderbench.trial.opening import LibraryUnderTest, LoaderUnderTest, loader_under_test

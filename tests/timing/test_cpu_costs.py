@@ -11,7 +11,7 @@ from loaderbench.ranks.communicator import Communicator
 from loaderbench.timing.aggregator import Aggregator
 from loaderbench.timing.batches import BatchReader
 from loaderbench.timing.cpu_costs import cpu_costs
-from loaderbench.timing.cpu_meter import CpuMeter, Reading
+from loaderbench.timing.cpu_meter import CpuMeter, CpuReading
 from loaderbench.timing.loop import Epoch, Loop, pack_step
 from loaderbench.timing.protocols import Method, Timing
 from loaderbench.timing.window import Queue, Window
@@ -26,9 +26,9 @@ def epoch_of(batches, made=lambda step: step + 1, in_threads=False, relay_ms=0.0
         work_s, relay_s = start_s + batches_made / 100, relay_ms * (step + 1) / 100
         threads = {1: relay_s} | ({2: work_s} if in_threads else {})
         consumer_s = (step + 1 + skipped / 10) / 1000
-        return Reading(step, skipped, consumer_s, sum(threads.values()), 0 if in_threads else work_s, threads)
+        return CpuReading(step, skipped, consumer_s, sum(threads.values()), 0 if in_threads else work_s, threads)
 
-    epoch = Epoch(started=0, ended=batches if ended else None, edges=[Reading(-1, 0, 0, 0, 0, {})])
+    epoch = Epoch(started=0, ended=batches if ended else None, edges=[CpuReading(-1, 0, 0, 0, 0, {})])
     for step in range(batches):
         epoch.steps.frombytes(pack_step(step, step + 1, step + 1, step + 1, 10))
         epoch.ids.append(None)
