@@ -33,6 +33,52 @@ class WorkerProfile:
 
 
 @dataclass(frozen=True)
+class SlowLine:
+    """A line of source, and the time that is spent in it and in the libraries that it calls."""
+
+    file: str
+    line: int
+    function: str  # such as Patches.__getitem__
+    code: str  # without long string literals, which may be secrets
+    calls: str | None  # the library function beneath it, such as zlib.decompress
+    share: float  # of a loader's loading time, or for `step_lines` of the training loop's whole time
+    kind: str  # cpu or waiting
+    stage: str | None = None  # the key of `stages` in which most of its time is spent
+    context: list[str] = field(default_factory=list)  # the source around it, also without long strings
+    context_from: int = 0  # the number of the first line of `context`
+
+
+@dataclass(frozen=True)
+class LoopFunction:
+    """A function that the training loop calls, where no loader was seen. `--loader FILE:FUNCTION` can name it."""
+
+    file: str
+    function: str
+    share: float  # of the loop's whole time
+
+
+@dataclass(frozen=True)
+class LoadingFacts:
+    """What explains a loader's cost, from some of its batches."""
+
+    # For each sample:
+    decoded_bytes: float | None = None  # that Pillow, NumPy, OpenCV or soundfile produced
+    used_bytes: float | None = None  # the values in the batch, at the decoded values' size
+    decoder: str | None = None  # which of those libraries: PIL, numpy, cv2 or soundfile
+    read_bytes: float | None = None  # through system calls, so without memory maps
+    files_opened: float | None = None
+    open_ms: float | None = None  # for each file
+    file_system: str | None = None  # such as ext4 or nfs4
+    # For each worker:
+    native_threads: int | None = None  # that libraries started, and that compute
+    thread_library: str | None = None
+    # For each batch:
+    batch_bytes: float | None = None
+    float64_share: float | None = None  # of `batch_bytes`
+    load_spread: float | None = None  # the standard deviation of the loading times, over their mean
+
+
+@dataclass(frozen=True)
 class LoaderProfile:
     """One loader on one rank. Rates and shares leave out its warm-up, which a job pays for once."""
 
@@ -64,6 +110,8 @@ class LoaderProfile:
     stages: dict[str, float]  # their shares of `load_ms`, the largest first
     workers: list[WorkerProfile]
     timeline: list[TimelineSpan]
+    lines: list[SlowLine] = field(default_factory=list)  # slowest first
+    facts: LoadingFacts = field(default_factory=LoadingFacts)
 
     @property
     def num_workers(self) -> int:
@@ -173,6 +221,8 @@ class Profile:
     notes: list[str] = field(default_factory=list)
     was_stopped: bool = False  # by `--steps` or `--try`
     files: JobFiles | None = None  # only under those two
+    step_lines: list[SlowLine] = field(default_factory=list)  # outside forward, backward and the optimiser
+    loop_functions: list[LoopFunction] = field(default_factory=list)  # slowest first
 
     @property
     def training(self) -> list[LoaderProfile]:
