@@ -16,11 +16,13 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder.channel import DataLoaderArgs, LoaderFacts
+from loaderbench.profile.recorder.setting_sources import Caller, SettingSource, local_variables, sources_of
 from loaderbench.timing import counting
 
 _RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _STANDARD_LIBRARY, _OURS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
 _MOST_OBJECTS, _MOST_ITEMS = 3000, 16  # that are looked at: in a search of the dataset's code, and in each container
+_known_sources: dict[str, tuple[tuple[str, SettingSource], ...]] = {}
 
 
 # Whose code is running
@@ -30,23 +32,56 @@ class CallSite(NamedTuple):
     created_at: str  # FILE:LINE
     made_by: str | None  # the library that this line called, if it did not make the loader itself
     callers: tuple[str, ...]  # the script's whole stack, since a helper may make several loaders on one line
+    sources: tuple[tuple[str, SettingSource], ...] = ()  # by the DataLoader's setting
+    # If the loader is a function that `--loader` names:
+    function: str | None = None
+    named_as: str | None = None  # the option's value, unless these calls are for validation
 
 
-def call_site() -> CallSite:
-    """The innermost line of the script's own that is running."""
-    own, libraries = list[str](), []
+def call_site(loader: Any = None) -> CallSite:
+    """The innermost line of the script's own that is running, as it makes this loader."""
+    if isinstance(site := getattr(loader, "__dict__", {}).get("made_at"), CallSite):
+        return site
+    own, libraries, callers = list[str](), [], []
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        is_base_class = frame.f_code.co_name == "__init__" and hasattr(type(frame.f_locals.get("self")), "__iter__")
-        if file.startswith(_OURS) or (is_base_class and not own and _is_data_loader(frame.f_locals["self"])):
+        if file.startswith(_OURS):
+            continue
+        callers.append(Caller(frame, place(file, line) if _is_user_code(file) else None))
+        if frame.f_code.co_name == "__init__" and not own and _is_data_loader(local_variables(frame).get("self")):
             continue
         if _is_user_code(file):
-            own.append(f"{file.removeprefix(os.getcwd() + os.sep)}:{line}")  # noqa: PTH109
+            own.append(place(file, line))
         elif not own and frame.f_code.co_name != "wrapper":  # Lightning puts one around every constructor
-            libraries.append((str(frame.f_globals.get("__name__")).partition(".")[0], f"{file}:{line}"))
+            libraries.append((callers[-1].package, f"{file}:{line}"))
+    sources = _sources(loader, callers)
     if not own:  # the training program is itself an installed package
-        return CallSite(libraries[0][1] if libraries else "?", None, ())
-    return CallSite(own[0], libraries[-1][0] if libraries else None, tuple(own))
+        return CallSite(libraries[0][1] if libraries else "?", None, (), sources)
+    return CallSite(own[0], libraries[-1][0] if libraries else None, tuple(own), sources)
+
+
+def _sources(loader: Any, callers: list[Caller]) -> tuple[tuple[str, SettingSource], ...]:
+    """Reading the source is slow, and a script may make its loader anew for every step, so the answers are kept."""
+    if not _is_data_loader(loader):
+        return ()
+    settings = {name: vars(loader).get(name) for name in (*_RACED, "in_order")}
+    key = repr((settings, [(each.frame.f_code.co_filename, each.frame.f_lineno) for each in callers]))
+    if key not in _known_sources and len(_known_sources) < _MOST_OBJECTS:
+        _known_sources[key] = ()
+        with suppress(Exception):  # the advice is then in DataLoader's own terms
+            _known_sources[key] = tuple(sources_of(settings, callers).items())
+    return _known_sources.get(key, ())
+
+
+def place(file: str, line: int) -> str:
+    """FILE:LINE, without the current folder."""
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"  # noqa: PTH109
+
+
+def calling_line() -> tuple[str, int] | None:
+    """The innermost line of the script's own that is running."""
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    return next((each for each in lines if _is_user_code(each[0])), None)
 
 
 def is_called_by_library() -> bool:
@@ -112,7 +147,7 @@ def sampler_order(loader: Any) -> object:
     inner = unwrapped(loader)
     batcher = getattr(inner, "batch_sampler", None)
     sampler: Any = getattr(inner if batcher is None else batcher, "sampler", None)
-    if getattr(sampler, "shuffle", None) is not True or not _is_grad_enabled():
+    if getattr(sampler, "shuffle", None) is not True or not is_grad_enabled():
         return None
     return repr((sampler.epoch, getattr(sampler, "seed", None))) if hasattr(sampler, "epoch") else None
 
@@ -123,7 +158,7 @@ def describe(loader: Any, facts: LoaderFacts) -> None:
     has_group = distributed and distributed.is_available() and distributed.is_initialized()
     facts.rank = int(distributed.get_rank() if distributed and has_group else os.environ.get("RANK", 0))
     facts.in_background = threading.current_thread() is not threading.main_thread()
-    facts.grad_enabled = _is_grad_enabled()
+    facts.grad_enabled = is_grad_enabled()
     facts.torch_threads = torch.get_num_threads() if torch else 1
     facts.settings = settings_of(loader)
     if facts.settings:
@@ -146,7 +181,7 @@ def _describe_data_loader(loader: Any, facts: LoaderFacts) -> None:
     facts.shared_generator = _shared_generator(loader)
 
 
-def _is_grad_enabled() -> bool:
+def is_grad_enabled() -> bool:
     return bool(sys.modules["torch"].is_grad_enabled()) if "torch" in sys.modules else True
 
 

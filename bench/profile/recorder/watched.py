@@ -11,8 +11,9 @@ class Watched(Generic[T]):
 
     base_dataloader: Any  # Accelerate's name for the loader inside a wrapper
 
-    def __init__(self, loader: Iterable[T], count: Callable[[T], int] | None) -> None:
-        vars(self).update(base_dataloader=loader, count_samples=count)
+    def __init__(self, loader: Iterable[T], count: Callable[[T], int] | None, made_at: object = None) -> None:
+        """`made_at` is the `CallSite` to report, if it is not the line that is running."""
+        vars(self).update(base_dataloader=loader, count_samples=count, made_at=made_at)
 
     def __iter__(self) -> Iterator[T]:
         batches: Iterator[T] = iter(self.base_dataloader)
