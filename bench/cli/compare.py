@@ -4,13 +4,15 @@ import argparse
 import re
 from pathlib import Path
 
+from loaderbench.errors import UsageError
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="loaderbench compare",
-        description="Compare the speeds of two runs. Exits with 1 if a configuration is really slower, or now fails.",
+        description="Compare the speeds of two runs, or two profiles. Exits with 1 if NEW is really slower, or fails.",
     )
-    parser.add_argument("old", type=Path, metavar="OLD", help="a result folder or a trials.csv")
+    parser.add_argument("old", type=Path, metavar="OLD", help="a result folder, a trials.csv, or a profile")
     parser.add_argument("new", type=Path, metavar="NEW", help="likewise")
     parser.add_argument(
         "--threshold",
@@ -27,6 +29,27 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     # Imported late, so that --help answers at once.
+    from loaderbench.profile.stored import is_profile
+
+    old, new = arguments.old.expanduser(), arguments.new.expanduser()
+    if is_profile(old) != is_profile(new):
+        profile, other = (old, new) if is_profile(old) else (new, old)
+        what = "is not" if other.exists() else "does not exist"
+        raise UsageError(f"{profile} is a profile, and {other} {what}: give two profiles, or two result folders.")
+    passes = (_compare_profiles if is_profile(old) else _compare_results)(old, new, arguments)
+    return 0 if passes else 1
+
+
+def _compare_profiles(old: Path, new: Path, arguments: argparse.Namespace) -> bool:
+    from loaderbench.profile.analysis.comparison import compare_profiles, print_profile_comparison, print_profile_json
+    from loaderbench.profile.stored import read_profile
+
+    comparison = compare_profiles(read_profile(old), read_profile(new), arguments.threshold)
+    (print_profile_json if arguments.json else print_profile_comparison)(comparison, arguments.strict)
+    return comparison.passes(arguments.strict)
+
+
+def _compare_results(old_path: Path, new_path: Path, arguments: argparse.Namespace) -> bool:
     from loaderbench.report.comparison import (
         closest_differences,
         compare,
@@ -37,13 +60,12 @@ def main(argv: list[str]) -> int:
     from loaderbench.results.grouping import configurations
     from loaderbench.results.load import read_long_runs, read_results
 
-    sides = ([path.expanduser()] for path in (arguments.old, arguments.new))
-    old, new = (configurations(read_results(side).rows, read_long_runs(side)) for side in sides)
+    old, new = (configurations(read_results(side).rows, read_long_runs(side)) for side in ([old_path], [new_path]))
     comparison = compare(old, new, arguments.threshold)
     if not comparison.changes and not comparison.broken:
         raise nothing_to_compare(comparison, closest_differences(old, new))
     (print_json if arguments.json else print_comparison)(comparison, arguments.strict)
-    return 0 if comparison.passes(arguments.strict) else 1
+    return comparison.passes(arguments.strict)
 
 
 def _share(text: str) -> float:

@@ -14,7 +14,7 @@ PROFILE_FILE = "profile.json"
 
 def is_profile(path: Path) -> bool:
     """Whether the path is meant as a profile: a JSON file, or a folder with a profile.json."""
-    return (path / PROFILE_FILE).is_file() if path.is_dir() else path.suffix == ".json"
+    return (path / PROFILE_FILE).is_file() or (path.is_file() and path.suffix == ".json")
 
 
 def read_profile(path: Path) -> Profile:
@@ -48,8 +48,9 @@ def _rebuilt(value: Any, kind: Any) -> Any:
         return value
     if dataclasses.is_dataclass(origin):
         hints = get_type_hints(origin)
-        stored = {each.name: None for each in dataclasses.fields(origin) if _has_no_default(each)} | value
-        return origin(**{name: _rebuilt(each, hints[name]) for name, each in stored.items() if name in hints})
+        stored = {name: _rebuilt(each, hints[name]) for name, each in {**value}.items() if name in hints}
+        unknown = (each.name for each in dataclasses.fields(origin) if _may_be_unknown(each, hints[each.name]))
+        return origin(**dict.fromkeys(unknown) | stored)
     in_json = list if issubclass(origin, tuple) else int | float if origin is float else origin
     if not issubclass(type(value), in_json):
         raise TypeError(f"{value!r} is no {origin.__name__}")
@@ -62,5 +63,7 @@ def _rebuilt(value: Any, kind: Any) -> Any:
     return origin(_rebuilt(each, arguments[0]) for each in value) if arguments else value
 
 
-def _has_no_default(field: dataclasses.Field[Any]) -> bool:
-    return field.default is field.default_factory is dataclasses.MISSING
+def _may_be_unknown(field: dataclasses.Field[Any], kind: Any) -> bool:
+    """Whether None stands for the field if it was not stored: it is a figure or optional, and has no default."""
+    has_no_default = field.default is field.default_factory is dataclasses.MISSING
+    return has_no_default and (kind is float or NoneType in get_args(kind))

@@ -5,9 +5,12 @@ import json
 import typing
 from pathlib import Path
 
+from loaderbench.cli import compare
 from loaderbench.profile.fields import SCHEMA_VERSION, Profile
+from loaderbench.profile.stored import read_profile
 
-STORED = json.loads((Path(__file__).with_name("profile-1") / "profile.json").read_text())
+FOLDER = Path(__file__).with_name("profile-1")
+STORED = json.loads((FOLDER / "profile.json").read_text())
 
 
 def lost(stored, kind):
@@ -24,3 +27,10 @@ def lost(stored, kind):
 def test_a_program_that_reads_a_releases_profile_finds_every_field_in_todays():
     assert (STORED["schema_version"], lost(STORED, Profile)) == (SCHEMA_VERSION, [])
     assert lost(STORED | {"loaders": [{"renamed": 1}]}, Profile) == ["renamed"]
+
+
+def test_a_releases_profile_is_read_and_compared(capsys):
+    profile = read_profile(FOLDER)
+    assert (profile.worst.batches, profile.worst.timeline[0].wait_s) == (20, STORED["loaders"][0]["timeline"][0][2])
+    assert compare.main([str(FOLDER), str(FOLDER), "--strict"]) == 0
+    assert "Tie: training runs 1.00×" in capsys.readouterr().out
