@@ -12,9 +12,10 @@ from loaderbench.profile.analysis import job
 from loaderbench.profile.analysis.answer import NEW_RANDOM_STREAM
 from loaderbench.profile.analysis.job import AllRanks, LoaderOnRank, worst
 from loaderbench.profile.fields import NOTABLE, Profile, ProfileFinding, useful_workers
-from loaderbench.profile.recorder.channel import DataLoaderArgs, LoaderFacts
+from loaderbench.profile.recorder.function_loader import is_function_name
 from loaderbench.profile.session.collector import MOST_LOADERS, Session
 from loaderbench.profile.session.race import LoaderSettings, RaceResult
+from loaderbench.profile.spelling import spelled
 
 _Texts = Iterator[tuple[str, str, str]]  # what a check yields: a finding's code, figure and remedy
 _Check = Callable[[AllRanks, Profile], _Texts]
@@ -48,12 +49,6 @@ def findings(profile: Profile, loaders: Sequence[AllRanks], race: RaceResult | N
         *(finding for finding in slow if not (finding.code == "too_few_workers" and finding.loader in unfit)),
         *of(_shared_generator, _threads, _blocking_copy, _pinning),
     ]
-
-
-def spelled(settings: DataLoaderArgs, facts: LoaderFacts) -> str:
-    """The settings as the script has to spell them, which under Transformers is as `TrainingArguments`."""
-    prefix = "dataloader_" if facts.made_by == "transformers" else ""
-    return ", ".join(f"{prefix}{name}={value}" for name, value in settings.items())
 
 
 def relative(text: str) -> str:
@@ -107,7 +102,7 @@ def _settled_by_race(suspected: list[ProfileFinding], race: RaceResult, raced: L
     for settings, difference in race.wrong.items():
         if settings.num_workers > loader.num_workers and suspected == others:
             effect, _, remedy = difference.rpartition(": ")
-            figure = f"With {spelled({'num_workers': settings.num_workers}, facts)}, {relative(effect)}."
+            figure = f"With {spelled({'num_workers': settings.num_workers}, facts).change}, {relative(effect)}."
             remedy = f"{remedy[0].upper()}{remedy[1:]}."
             return [ProfileFinding("different_samples", loader.name, figure, remedy), *suspected]
     right = (settings.num_workers for settings, gain in race.tried.items() if not isinstance(gain, str))
@@ -189,7 +184,7 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
     times = f"A batch takes {amount(loader.load_ms)} ms to load and its step {amount(loader.step_ms)} ms"
     if workers * len(ranks) > 2 * used.cores and used.are_cores_full:
         figure = f"{workers * len(ranks)} workers share {counted(used.cores, 'core')}, which are all busy."
-        fewer = spelled({"num_workers": max(1, used.cores // len(ranks))}, facts)
+        fewer = spelled({"num_workers": max(1, used.cores // len(ranks))}, facts).change
         yield "too_many_workers", figure, f"Try {fewer}: more only add memory and start-up."
     elif waits and used.are_cores_full and workers:
         figure = f"{times}, and {used.cores_busy:.1f} of {counted(used.cores, 'core')} are busy."
@@ -199,14 +194,14 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
         if (wanted := min(needed, room if used.is_host_busy else max(room, workers + 1))) > workers:
             # An iterable dataset's code may mention workers and still shard wrongly: only the race compares samples.
             condition = ", if each worker reads its own part of the stream (--try checks that)" * facts.is_iterable
-            more = spelled({"num_workers": wanted}, facts)
+            more = spelled({"num_workers": wanted}, facts).change
             yield "too_few_workers", f"{times}, with {counted(workers, 'worker')}.", f"Try {more}{condition}."
     elif waits and loader.wait_p99_ms and loader.wait_p99_ms > loader.step_ms > (loader.wait_p50_ms or 0):
-        deeper = spelled({"prefetch_factor": LoaderSettings(**loader.settings).deeper_prefetch}, facts)
+        deeper = spelled({"prefetch_factor": LoaderSettings(**loader.settings).deeper_prefetch}, facts).change
         figure = f"The workers keep up on average, but one wait in 100 lasts {amount(loader.wait_p99_ms)} ms."
         yield "uneven_batches", figure, f"Try {deeper}."
     elif not waits and workers > 2 * needed + 1 and not facts.is_iterable:
-        fewer = spelled({"num_workers": needed + 1}, facts)
+        fewer = spelled({"num_workers": needed + 1}, facts).change
         yield "too_many_workers", f"{times}, so most of {workers} workers are idle.", f"Try {fewer}, to save memory."
 
 
@@ -227,7 +222,7 @@ def _restarts(ranks: AllRanks, profile: Profile) -> _Texts:
     elapsed_s = totals.wait_s + totals.step_s + recording.pause_s + (0 if loader.is_training else training_s)
     if (share := (totals.start_s - totals.starts * (loader.load_ms or 0) / 1000) / elapsed_s) >= NOTABLE / 2:
         figure = f"Workers start anew for each epoch, which then takes {amount(loader.epoch_start_s)} s to begin"
-        remedy = f"Set {spelled({'persistent_workers': True}, facts)}, and make the loader only once."
+        remedy = f"Set {spelled({'persistent_workers': True}, facts).change}, and make the loader only once."
         remedy += f" {NEW_RANDOM_STREAM}"
         if facts.has_set_epoch:
             remedy = "Persistent workers would miss the dataset's `set_epoch`: first keep the epoch in shared memory."
@@ -294,7 +289,11 @@ def _pinning(ranks: AllRanks, _: Profile) -> _Texts:
     loader, facts, _recording = ranks[0]
     if loader.is_training and facts.on_gpu and loader.settings and not loader.settings["pin_memory"]:
         figure = f"None of {loader.batches:,} batches was in pinned memory, so no copy to the GPU overlapped a step."
-        yield "no_pinning", figure, f"Set {spelled({'pin_memory': True}, facts)}, and copy with `non_blocking=True`."
+        yield (
+            "no_pinning",
+            figure,
+            f"Set {spelled({'pin_memory': True}, facts).change}, and copy with `non_blocking=True`.",
+        )
 
 
 # What the profiler could not do or see
@@ -309,7 +308,8 @@ def problems(session: Session, everyone: Sequence[LoaderOnRank]) -> Iterator[str
         yield f"The recorder gave up in a process, so its figures end there ({error})."
     if options.loader and not any(each.facts.is_named(options.loader) for each in everyone):
         places = ", ".join(dict.fromkeys(each.facts.created_at for each in everyone)) or "none"
-        yield f"No loader was made at {options.loader}. Those that were seen: {places}."
+        missing = "No training batch came from" if is_function_name(options.loader) else "No loader was made at"
+        yield f"{missing} {options.loader}. Those that were seen: {places}."
     if session.has_dropped_loaders:
         yield f"Only the first {MOST_LOADERS} loaders are shown."
     if session.read_error is not None:

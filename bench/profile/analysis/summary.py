@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from loaderbench.profile.analysis import findings, job
-from loaderbench.profile.analysis.findings import relative, spelled
+from loaderbench.profile.analysis.findings import relative
 from loaderbench.profile.analysis.job import LoaderOnRank
 from loaderbench.profile.fields import (
     NOTABLE,
@@ -24,6 +24,7 @@ from loaderbench.profile.fields import (
 from loaderbench.profile.recorder.channel import Journal, LoaderFacts
 from loaderbench.profile.session.collector import LoaderRecording, Session, WorkerMemory
 from loaderbench.profile.session.race import LoaderSettings, RaceResult
+from loaderbench.profile.spelling import spelled
 from loaderbench.results.grouping import group
 from loaderbench.storage.secrets import MASK, scrub
 from loaderbench.trial.memory_growth import fit_growth
@@ -149,12 +150,12 @@ def _worker(number: int, memory: WorkerMemory) -> WorkerProfile:
 def _with_race(profile: Profile, result: RaceResult, facts: LoaderFacts, command: Sequence[str]) -> Profile:
     baseline = LoaderSettings(**facts.settings or {})
     advice = [
-        Advice(spelled(changes, facts), facts.created_at, gain.value, gain.low, gain.high)
+        Advice(spelled(changes, facts).change, facts.created_at, gain.value, gain.low, gain.high)
         for changes, gain in result.winners
     ]
     tried = []
     for settings, gain in result.tried.items():
-        change = spelled(settings.changes_from(baseline), facts)
+        change = spelled(settings.changes_from(baseline), facts).change
         if isinstance(gain, str):  # an error, which is the script's own unless the samples differed
             error = relative(gain) if settings in result.wrong else _masked(gain, command, _SHORTEST_IN_ERRORS)
             tried.append(Attempt(change, None, error))

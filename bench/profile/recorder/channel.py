@@ -31,7 +31,7 @@ class RecorderOptions:
     profiler_pid: int
     steps: int | None = None  # stop the script after so many batches of its training loader
     race: bool = False
-    loader: str | None = None  # FILE:LINE of the training loader, if the user has named it
+    loader: str | None = None  # FILE:LINE or FILE:FUNCTION of the training loader, if the user has named it
     backups: str | None = None  # the folder for copies of the files that the script replaces before it trains
 
 
@@ -66,9 +66,12 @@ class LoaderFacts:
     memory_cache: str | None = None  # an attribute in which the dataset keeps the samples that it has loaded
     lacks_main_guard: bool = False  # a worker that is not forked would run the whole script again
     has_set_epoch: bool = False  # the dataset has a `set_epoch`, which persistent workers would not see
+    sources: dict[str, Any] = field(default_factory=dict)  # a `SettingSource` for each setting that has a known one
+    named_as: str | None = None  # FILE:FUNCTION, if it is the calls of the function that `--loader` names
 
     def is_named(self, name: str) -> bool:
-        return is_at(self.created_at, name)
+        """A function's calls under `no_grad` are validation's, unless their steps train."""
+        return is_at(self.created_at, name) or (self.named_as == name and (self.grad_enabled or self.trains))
 
 
 def is_at(created_at: str, name: str) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from loaderbench.profile.recorder import channel, guard, inspection
+from loaderbench.profile.recorder import channel, function_loader, guard, inspection, setting_sources
 from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts
 from loaderbench.profile.recorder.early_stop import EarlyStop
 from loaderbench.profile.recorder.file_ops import FileHooks, FileOp
@@ -39,6 +39,7 @@ _FETCHERS = (
 )
 _BACKWARD, _REPLAY = "torch.autograd:_engine_run_backward", "torch.cuda.graphs:CUDAGraph.replay"
 _COPY = "accelerate.data_loader:send_to_device"
+_PARSE = "argparse:ArgumentParser.parse_known_args"
 _MOST_PER_LINE = 8  # further loaders of one line share a meter
 
 
@@ -106,9 +107,11 @@ class Recorder:
             self._when_there(target, lambda module, name: self._watch_with_subclasses(getattr(module, name)))
         wrappers: dict[str, AnyCallable] = {_BACKWARD: self._backward, _REPLAY: self._replay, _COPY: self._copy}
         wrappers |= dict.fromkeys(_FETCHERS, self._fetch)
+        wrappers[_PARSE] = setting_sources.note_options
         for target, around in wrappers.items():
             self._when_there(target, partial(self._patches.wrap, around=around))
         self._files.install(self._patches, self._when_there)
+        function_loader.install(self._control.options.loader, self._places.add)
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
         os.register_at_fork(after_in_child=self._after_fork)
@@ -316,7 +319,9 @@ class Recorder:
                 meter.interrupt()
 
     def _note_call_site(self, loader: Any) -> None:
-        site, dataset = inspection.call_site(), inspection.dataset_of(loader)
+        if self._sites.get(loader):  # noted in its base class's `__init__`, where more of the stack could be seen
+            return
+        site, dataset = inspection.call_site(loader), inspection.dataset_of(loader)
         if site.made_by and dataset is not None:  # a framework's sharded copy keeps the original's line
             datasets = (dataset, getattr(dataset, "__dict__", {}).get("dataset", dataset))
             for other, earlier in self._sites.items():
@@ -338,6 +343,7 @@ class Recorder:
         if not (free := [meter for meter in alike if meter not in taken] or alike[_MOST_PER_LINE - 1 :]):
             ordinal = sum(each.facts.created_at == site.created_at for each in self._all_meters())
             facts = LoaderFacts(site.created_at, ordinal, type(inner).__name__, os.getpid(), made_by=site.made_by)
+            facts.kind, facts.named_as, facts.sources = site.function or facts.kind, site.named_as, dict(site.sources)
             key = f"{os.getpid()}-{time.time_ns()}"
             alike += (
                 free := [Meter(self._folder, key, facts, self._backward_passes, times_host=bool(self._early_stop))]
