@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from libraries import missing
 from loaderbench.profile.session.race import RaceResult, SettingsRace, _checked
 from loaderbench.results.statistics import Interval
-from profiling import TORCH, contents, script
+from profiling import TORCH, Slow, codes, contents, profile_of, script
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -196,3 +197,27 @@ def test_transformers_trainer(profiled, frameworks, short_race):
     assert loader["load_ms"] >= 40
     assert done.answer[3].startswith("In TrainingArguments, set dataloader_num_workers=4: ")
     assert contents("checkpoints") == before
+
+
+def test_a_buffer_of_recent_samples_is_not_taken_for_a_cache(clock):
+    """Ultralytics keeps one for its mosaics."""
+
+    class Buffered(Slow):
+        def __getitem__(self, index):
+            self.recent[index] = super().__getitem__(index)
+            if len(self.recent) > 16:
+                self.recent.pop(next(iter(self.recent)))
+            return self.recent[index]
+
+    dataset = Buffered(40, 0.02)
+    dataset.recent = {}
+    assert codes(profile_of(DataLoader(dataset), 0.01)) == ["too_few_workers"]
+
+
+def test_trainers_setting_is_named_as_the_option_of_its_parser(profiled, frameworks):
+    text = (SCRIPTS / "with_trainer.py").read_text().replace("Trainer, ", "HfArgumentParser, Trainer, ", 1)
+    parsed = "(arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
+    Path("train.py").write_text(re.sub(r"arguments = .*", parsed, text))
+    options = "--output_dir", "checkpoints", "--use_cpu", "--report_to", "none", "--per_device_train_batch_size", 2
+    done = profiled("--steps 10", frameworks, "train.py", *options)
+    assert re.search(r"Try --dataloader_num_workers \d", json.dumps(done.findings)), done.err

@@ -1,16 +1,16 @@
 """Renders a `Profile` as profile.html, with its figures."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from loaderbench.formatting import amount
+from loaderbench.formatting import amount, byte_size, counted, duration, percent
 from loaderbench.profile.analysis import answer
-from loaderbench.profile.fields import LoaderProfile, Profile
+from loaderbench.profile.fields import LoaderProfile, LoadingFacts, Profile, SlowLine
 from loaderbench.report.figures.canvas import Chart, Plot, fitted
 from loaderbench.report.figures.gallery import draw_figures
 from loaderbench.report.page import template_environment
@@ -18,6 +18,8 @@ from loaderbench.report.palette import SERIES, Palette
 from loaderbench.results.folder import replacing
 
 _MOST_STAGES, _STEPS_PER_POINT = 10, 4
+_MOST_LINES, _LEAST_SHARE = 5, 0.02
+_GAP_COLOUR = "#e4e7ea"
 _DASHES = ("-", "--", ":")
 
 
@@ -36,11 +38,42 @@ def write_page(profile: Profile, out: Path) -> None:
         "answer": answer.lines(profile),
         "findings": answer.open_findings(profile),
         "gain_text": answer.gain_text,
+        "loading_lines": _worth_showing(worst.lines),
+        "step_lines": _worth_showing(profile.step_lines),
+        "facts": dict(_facts(worst.facts)),
         "pictures": draw_figures(charts, Palette([]), out / "figures"),
     }
     with replacing(out / answer.PAGE) as temporary:
         page = template_environment().get_template("profile.html").render(context)
         temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _worth_showing(lines: Sequence[SlowLine]) -> list[SlowLine]:
+    return [line for line in lines[:_MOST_LINES] if line.share >= _LEAST_SHARE]
+
+
+def _facts(facts: LoadingFacts) -> Iterator[tuple[str, str]]:
+    """Those that are known, each with its heading."""
+    if facts.decoded_bytes:
+        used = f", of which the batch keeps {byte_size(facts.used_bytes)}" if facts.used_bytes else ""
+        if (facts.used_bytes or 0) > facts.decoded_bytes:
+            used = f", and enlarged to {byte_size(facts.used_bytes or 0)}"
+        yield "Decoded for a sample", f"{byte_size(facts.decoded_bytes)} by {facts.decoder}{used}"
+    if facts.read_bytes and facts.read_bytes >= 100:  # less is the noise of reading the counter
+        yield "Read for a sample", f"{byte_size(facts.read_bytes)}, apart from memory maps"
+    if facts.files_opened:
+        each = f", at {amount(facts.open_ms)} ms each" if facts.open_ms else ""
+        yield "Files opened for a sample", f"{facts.files_opened:.3g}{each}"
+    if facts.file_system:
+        yield "File system", facts.file_system
+    if facts.native_threads:
+        whose = f", started by {facts.thread_library}" if facts.thread_library else ""
+        yield "Computing in each worker", f"{counted(facts.native_threads, 'further thread')}{whose}"
+    if facts.batch_bytes:
+        wide = f", {percent(facts.float64_share)} of it float64" if facts.float64_share else ""
+        yield "A batch", f"{byte_size(facts.batch_bytes)}{wide}"
+    if facts.load_spread is not None:
+        yield "A batch's loading time", f"varies by {percent(facts.load_spread)} (the standard deviation)"
 
 
 def _timeline(loaders: Sequence[LoaderProfile]) -> Chart:
@@ -50,15 +83,33 @@ def _timeline(loaders: Sequence[LoaderProfile]) -> Chart:
         entries: list[Artist] = []
         for loader, colour, dashes in zip(shown, SERIES, cycle(_DASHES), strict=False):
             label = loader.name + f", rank {loader.rank}" * has_ranks
-            entries += axes.plot(*zip(*_outline(loader), strict=True), dashes, color=colour, label=label, clip_on=False)
+            times, shares = zip(*_outline(loader), strict=True)
+            entries += axes.plot(times, shares, dashes, color=colour, label=label, clip_on=False)
+            axes.fill_between(times, shares, color=colour, alpha=0.15, linewidth=0)
+        for number, gap in enumerate(_gaps(shown)):
+            band = axes.axvspan(*gap, color=_GAP_COLOUR, linewidth=0, label="between epochs")
+            entries += [band] * (not number)
+        axes.margins(x=0)
         axes.set(xlabel="Seconds since the start", ylabel="Waiting for data", ylim=(0, 1))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y")
         return entries
 
     cut = f" {len(shown)} of {len(loaders)} loaders and ranks are drawn." if loaders[len(shown) :] else ""
-    note = f"Each level stands for a few steps in a row. A line breaks where its loader was not in use.{cut}"
+    began_s = min(loader.timeline[0].from_s for loader in shown)
+    note = f"Each level stands for a few steps in a row. The first {duration(began_s)} are start-up and warm-up."
+    if _gaps(shown):
+        note += " Between epochs the script asks for no batch: it may be saving, or logging."
+    note += cut
     return Chart("When the script waited", "The share of each moment's time", note, Plot(2.0, draw))
+
+
+def _gaps(loaders: Sequence[LoaderProfile]) -> list[tuple[float, float]]:
+    """The intervals in which no loader has a line."""
+    points = (pairwise(at_s for at_s, _ in _outline(loader)) for loader in loaders)
+    drawn = sorted((a, b) for pairs in points for a, b in pairs if a <= b)  # which is false for a break's NaN
+    reached = accumulate((to_s for _, to_s in drawn), max)
+    return [(ended, from_s) for ended, (from_s, _) in zip(reached, drawn[1:], strict=False) if from_s > ended]
 
 
 def _outline(loader: LoaderProfile) -> Iterator[tuple[float, float]]:

@@ -195,8 +195,10 @@ def _has_main_guard() -> bool:
 
 def cached_samples(dataset: Any) -> dict[str, int]:
     """How many objects each container or `functools.cache` of the dataset holds, apart from numbers and text."""
-    counts = {}
+    counts, bounded = {}, _names_near_eviction(dataset)
     for name, value in _attributes(dataset):
+        if name.partition(".")[2] in bounded:
+            continue
         if type(value) is list and any(each is None for each in value[:_MOST_ITEMS]):  # a cache of `[None] * n`
             counts[name] = sum(each is not None for each in value)
         elif issubclass(type(value), dict | list):
@@ -254,9 +256,19 @@ def may_shard(loader: Any) -> bool:
 
 def _names_after_init(dataset: Any) -> set[str]:
     """The identifiers in the dataset's methods other than `__init__`."""
+    return set().union(*_names_by_method(dataset))
+
+
+def _names_near_eviction(dataset: Any) -> set[str]:
+    """The identifiers in methods that check a length and pop. What those fill is a buffer of recent samples."""
+    evicting = (names for names in _names_by_method(dataset) if "len" in names and names & {"pop", "popitem"})
+    return set().union(*evicting)
+
+
+def _names_by_method(dataset: Any) -> list[set[str]]:
     classes = [cls for each in _nested_datasets(dataset) for cls in type(each).__mro__]
     methods = [member for cls in classes for name, member in vars(cls).items() if name != "__init__"]
-    return {name for method in methods if type(method) is FunctionType for name in _code_names(method.__code__)}
+    return [set(_code_names(method.__code__)) for method in methods if type(method) is FunctionType]
 
 
 def _reachable_names(*roots: Any) -> set[str]:
