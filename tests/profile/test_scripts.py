@@ -215,7 +215,7 @@ def test_a_buffer_of_recent_samples_is_not_taken_for_a_cache(clock):
 
 
 def test_trainers_setting_is_named_as_the_option_of_its_parser(profiled, frameworks):
-    text = (SCRIPTS / "with_trainer.py").read_text().replace("Trainer, ", "HfArgumentParser, Trainer, ", 1)
+    text = (SCRIPTS / "with_trainer.py").read_text().replace("Trainer, T", "HfArgumentParser, Trainer, T")
     parsed = "(arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
     Path("train.py").write_text(re.sub(r"arguments = .*", parsed, text))
     options = "--output_dir", "checkpoints", "--use_cpu", "--report_to", "none", "--per_device_train_batch_size", 2
