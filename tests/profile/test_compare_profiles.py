@@ -61,8 +61,15 @@ def test_a_fix_is_faster_and_its_undoing_fails_the_gate(compared):
 def test_later_epochs_are_compared_with_later_ones(compared, batches, epochs):
     old, new = run(0.09, batches, 5), run(cached(), batches, epochs)
     later, first = json.loads(compared(old, new, "--json")[1])["changes"]
-    assert (later["epochs"], later["verdict"], later["ratio"]) == ("later", "faster", pytest.approx(10))
+    assert (later["epochs"], later["verdict"], later["ratio"]) == ("later", "faster", pytest.approx(10, rel=0.01))
     assert (first["epochs"], first["verdict"], first["ratio"]) == ("first", "tie", pytest.approx(1))
+
+
+@pytest.mark.parametrize(("batches", "epochs"), [(40, 2), (301, 2), (40, 5), (10, 40)])
+def test_slow_starts_of_epochs_are_a_slow_down_and_not_noise(batches, epochs):
+    new = run(lambda index: STEP_S * batches * (index == 0), batches, epochs)
+    comparison = compare_profiles(run(0, batches, epochs), new)
+    assert (comparison.outcome, comparison.changes[0].ratio.value) == ("regression", pytest.approx(0.5, rel=0.02))
 
 
 def test_a_first_epoch_is_not_held_against_later_ones():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from loaderbench.errors import UsageError
 from loaderbench.formatting import amount, times
 from loaderbench.profile.analysis import answer
-from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile, SlowLine, TimelineSpan
+from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile, SlowLine
 from loaderbench.report.terminal import show
 from loaderbench.results.statistics import MARGIN, Interval, LogStats, Verdict, ratio
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _MOST_BLOCKS, _FEWEST_BLOCKS, _LEAST_BLOCK_STEPS = 8, 3, 4
 # Two runs of one script differ by more than the blocks within either can show. On the log scale.
 _BETWEEN_RUNS = 0.03
+_MOST_STARTS, _START_SPREAD = 32, 0.2  # of epochs; and the spread that is assumed if only one was seen
 _INTERRUPTED = [128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
 ALL, FIRST, LATER = "all", "first", "later"  # which epochs are compared
 _WHEN = {ALL: "", FIRST: " in the first epoch", LATER: " from the second epoch on"}
@@ -107,41 +108,67 @@ def compare_profiles(old: Profile, new: Profile, threshold: float | None = None)
 def _run(profile: Profile) -> _Run | None:
     if not ((loader := profile.worst) and loader.batches_per_s):
         return None
-    spans, each = _equal_spans(loader)
-    # The timeline lacks the warm-up, so the first epoch ends somewhere among that many steps.
-    first, missing = _first_epoch_batches(profile, loader), max(1, loader.batches - len(loader.timeline) * each)
-    parts = {ALL: spans, FIRST: spans}
-    if loader.epochs > 1:
-        parts |= {FIRST: spans[: max(0, first - missing) // each], LATER: spans[math.ceil((first - 1) / each) :]}
+    seconds, each = _equal_spans(loader)
     least = math.ceil(max(_LEAST_BLOCK_STEPS, loader.num_workers) / each)  # workers deliver in rounds
-    speeds = {epochs: speed for epochs, some in parts.items() if (speed := _speed(some, each, least))}
-    speeds.setdefault(ALL, LogStats.of([loader.batches_per_s]))
+    speeds = {ALL: _speed(seconds, each, least) or LogStats.of([loader.batches_per_s])}
+    length, starts = _epochs(profile, loader)
+    # The timeline lacks the warm-up, so an epoch ends somewhere among so many steps.
+    missing = max(1, loader.batches - len(loader.timeline) * each)
+    if first := _speed(seconds[: max(0, length - missing) // each] if starts else seconds, each, least):
+        speeds[FIRST] = first
+    if len(starts) > _MOST_STARTS:  # each block then holds several, and they need no care
+        starts = [0.0]
+    for number, start_s in enumerate(starts, start=1):
+        near = range(max(0, (number * length - missing) // each), (number * length) // each + 1)
+        _take_out(start_s, seconds, near)
+    if starts and (later := _speed(seconds[math.ceil((length - 1) / each) :], each, least)):
+        speeds[LATER] = _with_starts(later, [start_s / length for start_s in starts])
     ranks = len(profile.training)
     return _Run(speeds, loader.samples_per_s and ranks * loader.samples_per_s / loader.batches_per_s, ranks)
 
 
-def _equal_spans(loader: LoaderProfile) -> tuple[list[TimelineSpan], int]:
-    """The spans that hold equally many steps, and that number. It doubles whenever the timeline is full."""
-    steps = (loader.batches_per_s or 0) * sum(span.wait_s + span.step_s for span in loader.timeline)
-    each = 2 ** max(0, round(math.log2(min(steps, loader.batches) / len(loader.timeline)))) if steps else 1
-    return loader.timeline[: -1 if each > 1 else None], each
+def _equal_spans(loader: LoaderProfile) -> tuple[list[float], int]:
+    """The seconds of the spans that hold equally many steps, and that number. It doubles when the timeline is full."""
+    seconds = [span.wait_s + span.step_s for span in loader.timeline]
+    steps = min(loader.batches, (loader.batches_per_s or 0) * sum(seconds))
+    each = 2 ** max(0, round(math.log2(steps / len(seconds)))) if steps else 1
+    return seconds[: -1 if each > 1 else None], each
 
 
-def _first_epoch_batches(profile: Profile, loader: LoaderProfile) -> int:
-    """For a profile that does not state it, the most that it can be: a job that was ended has a short last epoch."""
-    is_cut = profile.was_stopped or bool(profile.exit_status)
-    return getattr(loader, "first_epoch_batches", None) or loader.batches // max(1, loader.epochs - is_cut)
+def _epochs(profile: Profile, loader: LoaderProfile) -> tuple[int, list[float]]:
+    """The batches in an epoch, and the waits at the starts of the epochs after the first."""
+    length = getattr(loader, "first_epoch_batches", None)
+    peeks = int(length == 1 and loader.batches > loader.epochs)  # as with `next(iter(loader))` before training
+    if peeks or not length:  # the most that it can be: a job that was ended has a short last epoch
+        length = loader.batches // max(1, loader.epochs - peeks - (profile.was_stopped or bool(profile.exit_status)))
+    return length, loader.epoch_starts_s[1 + peeks :]
 
 
-def _speed(spans: Sequence[TimelineSpan], steps_each: int, least_spans: int) -> LogStats | None:
+def _take_out(start_s: float, seconds: list[float], near: range) -> None:
+    """Takes an epoch's start out of its span. It recurs like clockwork, and in one block it would pass for noise."""
+    fitting = [index for index, spent in enumerate(seconds) if spent > start_s]
+    if candidates := [index for index in fitting if index in near] or [
+        index for index in fitting if index > near.start
+    ]:
+        seconds[max(candidates, key=seconds.__getitem__)] -= start_s
+
+
+def _speed(seconds: Sequence[float], steps_each: int, least_spans: int) -> LogStats | None:
     """All steps over all their time, with the spread of blocks. A mean of logarithms would play down a long stall."""
-    count = min(_MOST_BLOCKS, len(spans) // least_spans)
+    count = min(_MOST_BLOCKS, len(seconds) // least_spans)
     if count < _FEWEST_BLOCKS:
         return None
-    seconds = [(span.wait_s + span.step_s) / steps_each for span in spans]
-    edges = [len(spans) * number // count for number in range(count + 1)]
+    edges = [len(seconds) * number // count for number in range(count + 1)]
     blocks, mean = [statistics.fmean(seconds[a:b]) for a, b in pairwise(edges)], statistics.fmean(seconds)
-    return LogStats(count, -math.log(mean), statistics.variance(blocks) / mean**2)
+    return LogStats(count, math.log(steps_each / mean), statistics.variance(blocks) / mean**2)
+
+
+def _with_starts(within: LogStats, starts: Sequence[float]) -> LogStats:
+    """The speed of whole epochs, from that within them and each start's seconds for a batch."""
+    within_s, start_s = math.exp(-within.mean), statistics.fmean(starts)
+    of_starts = statistics.variance(starts) / len(starts) if starts[1:] else (_START_SPREAD * start_s) ** 2
+    variance = (within.variance * within_s**2 + within.count * of_starts) / (within_s + start_s) ** 2
+    return LogStats(within.count, -math.log(within_s + start_s), variance)
 
 
 def _what_broke(old: Profile, new: Profile) -> str | None:
