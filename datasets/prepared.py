@@ -125,10 +125,11 @@ def _stored(folder: Path, schema: Schema, rows: Iterable[Row]) -> Iterator[Row]:
             if pack:
                 pack.write(payload)
             else:
-                path = folder / file_key(schema, id, row["suffix"])
+                path = f"{folder}/{file_key(schema, id, row['suffix'])}"
                 if id % FILES_PER_FOLDER == 0:
-                    path.parent.mkdir(parents=True)
-                path.write_bytes(payload)
+                    Path(path).parent.mkdir(parents=True)
+                with open(path, "wb") as file:  # noqa: PTH123 (a Path would cost 10 µs)
+                    file.write(payload)
             yield row | {"nbytes": len(payload)}
 
 

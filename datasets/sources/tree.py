@@ -188,7 +188,7 @@ class Disk(Tree):
         return Path(path).open("rb")
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        return parallel_map(function, items, lambda _: 2**30)  # one item to a task, as each is a whole shard
+        return parallel_map(function, items)
 
     def _walk(self, path: str, ancestors: set[Path]) -> Folder:
         """`ancestors` are the real paths from the top down to `path`. A link that leads back up is not followed."""

@@ -1,5 +1,6 @@
 """What the sources of images share. Real images are checked and converted, and their boxes fitted to them."""
 
+import io
 import os
 from abc import abstractmethod
 from collections import Counter
@@ -178,8 +179,8 @@ def _read(max_pixels: int, convert: bool, original: Original) -> tuple[Original,
     if original.problem:
         return light, BadImage(original.problem)
     try:
-        encoded = Path(original.name).read_bytes() if original.content is None else original.content
-        return light, settle(encoded, max_pixels, convert)
+        with io.FileIO(original.name) if original.content is None else io.BytesIO(original.content) as file:
+            return light, settle(file.read(), max_pixels, convert)
     except (OSError, ValueError) as error:
         return light, BadImage(getattr(error, "strerror", error))
     except BadImage as error:
