@@ -1,12 +1,14 @@
 """WebDataset: tar shards, read in sequence by the workers of PyTorch's DataLoader."""
 
 import json
+import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Field, Ints, Row, Schema
 from loaderbench.loaders.adapter import Keys, Knobs, LoaderSpec, Package, Support
@@ -30,13 +32,10 @@ class WebDataset(ShardedAdapter):
         return max(workers, 1) * int(knobs["shuffle_buffer"])
 
     def write_shards(self, data: Prepared, shards: list[Ints], folder: Path, knobs: Knobs) -> None:
-        from webdataset import TarWriter
+        def write(number: int) -> None:
+            _write_tar(data, shards[number], folder / f"{number:07d}.tar")
 
-        # Not ShardWriter, which reads the folder's path as a URL and a format string.
-        for number, ids in enumerate(shards):
-            with (folder / f"{number:07d}.tar").open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-                for id in ids.tolist():
-                    tar.write(_to_files(data.manifest.schema, data.row(id), data.manifest.suffix(id)))
+        list(parallel_map(write, range(len(shards))))
 
     def open(self, spec: LoaderSpec) -> Iterable[Any]:
         from loaderbench.loaders.shared.shards import ShardStream
@@ -89,10 +88,24 @@ def _rows_in_place(spec: LoaderSpec, shards: Iterable[str]) -> Iterator[Row]:
                 break
 
 
-def _to_files(schema: Schema, row: Row, suffix: str) -> dict[str, Any]:
-    """A file named `ID.FIELD.EXTENSION` for each field. Arrays beside the payload share `ID.json`, which is faster."""
-    files: dict[str, Any] = {"__key__": f"{row['id']:07d}"}
-    arrays = {}
+def _write_tar(data: Prepared, ids: Ints, path: Path) -> None:
+    """Writes the bytes that WebDataset's `TarWriter` would, whose buffering costs more than a small sample does."""
+    header = tarfile.TarInfo()
+    header.mode, header.uname, header.gname = 0o444, "bigdata", "bigdata"
+    with path.open("wb", buffering=2**20) as tar:
+        for id in ids.tolist():
+            for name, content in sorted(
+                _to_files(data.manifest.schema, data.row(id), data.manifest.suffix(id)).items()
+            ):
+                header.name, header.size = f"{id:07d}.{name}", len(content)
+                tar.writelines([header.tobuf(tarfile.USTAR_FORMAT), content, bytes(-len(content) % tarfile.BLOCKSIZE)])
+        tar.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of the archive
+        tar.write(bytes(-tar.tell() % tarfile.RECORDSIZE))
+
+
+def _to_files(schema: Schema, row: Row, suffix: str) -> dict[str, bytes]:
+    """The content of `FIELD.EXTENSION` for each field. Arrays beside the payload share `json`, which is faster."""
+    files, arrays = {}, {}
     for field in schema.fields[1:]:
         if field.kind == "array" and field != schema.payload:
             arrays[field.name] = row[field.name].tolist()
