@@ -131,3 +131,7 @@ class Work(ABC):
     def finish(self, batch: Batch) -> Batch:
         """The part of the work that was left to the step, done on the device where the batch is."""
         return batch
+
+    def for_ids(self) -> "Work":
+        """The cheapest form of this work that gives the same ids and makes the same random draws."""
+        return self

@@ -26,6 +26,7 @@ class Leg:
     saves: tuple[int, ...] = ()  # save a state after each of these numbers of batches
     goes_on: bool = False  # whether to read the first `HEAD` batches of epoch 1
     saves_later: int = 0  # save a state after this many batches of epoch 1
+    decodes: bool = False  # whether to do the real work on each sample, though only its id is compared
     changes: Mapping[str, Any] = field(default_factory=dict)  # to the configuration
 
 
@@ -69,9 +70,9 @@ class ResumeAudit:
         again, later = max((self._batches - stop) // 3, 1), max(min(self._batches, HEAD) // 3, 1)
         try:
             unbroken = self._run(Leg(self._most, saves=(stop, self._batches, END), goes_on=True))
-            first = self._restart(
-                "after a restart", unbroken, [(unbroken, stop)], saves=(again,), goes_on=True, saves_later=later
-            )
+            # This restart is timed, so it decodes. An order that depends on the work's pace then differs too.
+            how = {"saves": (again,), "goes_on": True, "saves_later": later, "decodes": True}
+            first = self._restart("after a restart", unbroken, [(unbroken, stop)], **how)
         except LegFailed as failure:
             self.metrics["resume"] = "unsupported"
             self.warnings.append(CodedWarning("resume_failed", f"Saving or restoring its state failed: {failure}"))

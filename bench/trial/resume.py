@@ -24,7 +24,9 @@ def run(job: TrialJob, context: RankContext) -> Outcome:
     opening.seed_rank(basic.seed + bool(leg.states), basic.rank)
     if isinstance(tested, opening.LibraryUnderTest):
         config = replace(job.config, bucketing=None)  # which is our code, and not the library's
-        loader = ResumedByOwnState.of_library(tested.adapter, opening.sharded(tested.spec, config), config, basic)
+        spec = opening.sharded(tested.spec, config)
+        spec = spec if leg.decodes else replace(spec, work=spec.work.for_ids())
+        loader = ResumedByOwnState.of_library(tested.adapter, spec, config, basic)
         reader = tested.reader(loader)
     else:
         own = Custom().open(basic)

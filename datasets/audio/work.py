@@ -1,7 +1,7 @@
 """The work that every loader does on audio: decode, mix the channels, resample, perhaps a spectrogram, and pad."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -31,12 +31,18 @@ class AudioWork(PaddedWork):
     sample_rate: int
     channels: int
     mel_bins: int | None = None
+    skips_payload: bool = False  # each recording is one sample of silence
 
     def decode(self, payload: bytes) -> tuple[Signal, int]:
         import soundfile
 
+        if self.skips_payload:
+            return np.zeros((1, 1), np.float32), self.sample_rate
         samples, rate = soundfile.read(io.BytesIO(payload), dtype="float32", always_2d=True)
         return samples, rate
+
+    def for_ids(self) -> "AudioWork":
+        return replace(self, mel_bins=None, skips_payload=True)
 
     def process(self, row: Row) -> Sample:
         import soxr

@@ -3,18 +3,24 @@
 import math
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
+from loaderbench.cores import usable_cores
 from loaderbench.datasets.audit import ContentAudit, LayoutWatch
 from loaderbench.datasets.image.shrunk import original_of
 from loaderbench.datasets.image.work import CUTOUT, ImageWork
 from loaderbench.datasets.prepared import Prepared
 from loaderbench.datasets.schema import Batch, Sample, Work
+
+Pixels = NDArray[np.float32]  # channels first
 
 _BOX_TOLERANCE = 0.05  # pixels
 _SINGLE_IMAGE_SLACK = 2.0  # in 255ths: decoders differ most on the few most detailed images
@@ -75,7 +81,9 @@ class ImageAudit(ContentAudit):
         # The pixels that an optimisation changes are not the library's fault, so they are measured apart.
         self.stock, self.original = replace(self.reference, reduced_decode=False), original_of(data)
         self._from_stock: list[float] = []
-        self.std = torch.from_numpy(work.mean_and_std[1])[:, None, None]
+        self._has_known_flips = work.task == "classification" and work.transform == "paper"
+        if work.is_random and work.task == "classification" and not self._has_known_flips:
+            self.reference = self.reference.for_ids()  # a random crop has no reference, so only labels are compared
         self._differences: list[float] = []
         self._at_hand = np.isin(np.arange(len(data)), data.at_hand())
 
@@ -92,18 +100,20 @@ class ImageAudit(ContentAudit):
         if self.work.factory:
             return  # a user's transform has no reference
         batch = self.work.finish(batch)
-        for row, id in enumerate(map(int, batch["id"])):
-            if not self._at_hand[id]:
-                continue
-            expected = self.reference.process(self.data.row(id))
-            image = batch["image"][row].cpu()
+        ids = {row: id for row, id in enumerate(map(int, batch["id"])) if self._at_hand[id]}
+        # Pillow releases the GIL. The threads end with each batch, since the loader may fork before the next.
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            references = list(pool.map(self.reference.process, map(self.data.row, ids.values())))
+        for (row, id), expected in zip(ids.items(), references, strict=True):
+            image = batch["image"][row].cpu().contiguous().numpy()
             self._check_target(id, batch, row, expected)
-            seen.checksums[id] = zlib.crc32(image.contiguous().numpy().tobytes())
             if not self.work.is_random:
-                self._check_pixels(id, self._difference(image, expected["image"]))
-                self._from_stock.append(self._against_stock(id, image, expected["image"]))
-            elif self.work.task == "classification" and self.work.transform == "paper":
-                seen.choices.append(self._check_flip_and_cutout(id, image, expected["image"]))
+                self._check_pixels(id, self._difference(image, expected["image"].numpy()))
+                self._from_stock.append(self._against_stock(id, image, expected["image"].numpy()))
+                continue
+            seen.checksums[id] = zlib.crc32(image.data)
+            if self._has_known_flips:
+                seen.choices.append(self._check_flip_and_cutout(id, image, expected["image"].numpy()))
 
     def found(self) -> list[str]:
         if self._differences and not (mean := fmean(self._differences)) <= self.tolerance:
@@ -137,10 +147,10 @@ class ImageAudit(ContentAudit):
         choices = [tuple(batch.choices) for batch in batches if len(set(batch.choices)) * bits >= _ENOUGH_BITS]
         return _SHARED_SEED if len(set(choices)) < len(choices) else None
 
-    def _against_stock(self, id: int, image: torch.Tensor, expected: torch.Tensor) -> float:
+    def _against_stock(self, id: int, image: Pixels, expected: Pixels) -> float:
         if self.stock == self.reference and self.original is self.data:
             return self._differences[-1]
-        stock = self.stock.process(self.original.row(id))["image"]
+        stock = self.stock.process(self.original.row(id))["image"].numpy()
         height, width = map(min, stock.shape[1:], expected.shape[1:])  # with `rect`, a side may round the other way
         return self._difference(image, stock[:, :height, :width])
 
@@ -163,26 +173,37 @@ class ImageAudit(ContentAudit):
         grown = (boxes[:, 2:] - boxes[:, :2]) >= (expected[:, 2:] - expected[:, :2]) - _BOX_TOLERANCE
         return bool(((boxes >= -_BOX_TOLERANCE) & (boxes <= limit)).all() and grown.all())
 
-    def _check_flip_and_cutout(self, id: int, image: torch.Tensor, expected: torch.Tensor) -> tuple[bool, int]:
-        blank = (image.abs() < _ZERO).all(0, keepdim=True)
-        square = [min(CUTOUT, side) for side in image.shape[1:]]
-        blank_share = torch.nn.functional.avg_pool2d(blank.float(), square, stride=1)
-        if blank_share.max() < 0.999:
+    def _check_flip_and_cutout(self, id: int, image: Pixels, expected: Pixels) -> tuple[bool, int]:
+        blank = np.abs(image).max(0) < _ZERO
+        squares = _blank_squares(blank)
+        if not squares.any():
             self.problems.setdefault("cutout", f"Sample {id} has no {CUTOUT}-pixel cutout.")
-        plain, flipped = (self._difference(image, torch.where(blank, image, x)) for x in (expected, expected.flip(-1)))
+        plain, flipped = (self._difference(image, source, blank) for source in (expected, expected[:, :, ::-1]))
         self._check_pixels(id, min(plain, flipped))
-        return flipped < plain, int(blank_share.argmax())
+        return flipped < plain, int(squares.argmax())
 
-    def _difference(self, image: torch.Tensor, expected: torch.Tensor) -> float:
+    def _difference(self, image: Pixels, expected: Pixels, ignored: NDArray[np.bool_] | None = None) -> float:
         """The mean, in 255ths. With `rect`, the image is padded beyond the expected part."""
         own = image[:, : expected.shape[1], : expected.shape[2]]
-        return float(((own - expected).abs() * self.std).mean() * 255) if own.shape == expected.shape else float("inf")
+        if own.shape != expected.shape:
+            return math.inf
+        errors = own - expected
+        if ignored is not None:
+            np.copyto(errors, 0, where=ignored)
+        return float((np.abs(errors, out=errors).mean((1, 2)) * self.work.mean_and_std[1]).mean() * 255)
 
     def _check_pixels(self, id: int, difference: float) -> None:
         self._differences.append(difference)
         if not difference <= self.tolerance + _SINGLE_IMAGE_SLACK:
             problem = f"Sample {id}'s pixels differ from the source's by {difference:.1f}/255."
             self.problems.setdefault("pixels", problem)
+
+
+def _blank_squares(blank: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """For each place of a cutout's top left corner, whether all of its pixels are blank."""
+    for axis, side in enumerate(blank.shape):
+        blank = np.logical_and.reduce(np.moveaxis(sliding_window_view(blank, min(CUTOUT, side), axis), -1, 0).copy())
+    return blank
 
 
 def _listed(value: Any) -> Any:

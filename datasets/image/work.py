@@ -1,7 +1,7 @@
 """The work that every loader does on images: decode, crop, flip, normalise and stack."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, cast
 
@@ -55,6 +55,7 @@ class ImageWork(Work):
     record_rng_draw: bool = False  # by each sample's random `draw`, `verify` sees workers that share a seed
     finishes_on_device: bool = False
     reduced_decode: bool = False
+    skips_payload: bool = False  # each image is one black pixel
 
     @property
     def schema(self) -> Schema:
@@ -87,11 +88,17 @@ class ImageWork(Work):
         header = header_of(payload)
         return load_reduced(header, *self._choose(size_of(header), NO_BOXES)[1:])[0]
 
+    def for_ids(self) -> "ImageWork":
+        return replace(self, skips_payload=not self.factory)  # a user's transform makes draws that only it knows
+
     def process(self, row: Row) -> Sample:
         encoded, is_labelled = row["image"], self.task == "classification"
         boxes, box_labels = (NO_BOXES, NO_LABELS) if is_labelled else (row["boxes"], row["box_labels"])
         if self.factory:
             image, boxes, box_labels = self._apply_custom(self.decode(encoded), boxes, box_labels)
+        elif self.skips_payload:
+            self._draws()
+            image = torch.zeros(3, 1, 1, dtype=torch.uint8 if self.finishes_on_device else torch.float32)
         else:
             image, boxes = self._apply(encoded, boxes)
         sample: Sample = {"id": int(row["id"]), "image": image}
@@ -133,9 +140,13 @@ class ImageWork(Work):
             geometry.random_area(image, draws) if self.augment else geometry.centre(image, self.size, IMAGENET_CENTRE)
         )
 
+    def _draws(self) -> list[float]:
+        """Five uniform draws, if any are needed."""
+        return torch.rand(5).tolist() if self.is_random else []
+
     def _choose(self, image: Size, boxes: Boxes) -> tuple[list[float], Crop, Size]:
-        """Five uniform draws, if any are needed; the part to keep; and the size that it gets."""
-        draws = torch.rand(5).tolist() if self.is_random else []
+        """The draws, the part to keep, and the size that it gets."""
+        draws = self._draws()
         return draws, self.crop(image, boxes, draws), geometry.fit_within(image, self.size) if self.rect else self.size
 
     def _resized(self, encoded: bytes, boxes: Boxes) -> tuple[Picture, list[float], Crop, Size]:

@@ -1,7 +1,7 @@
 """The work that every loader does on video (choose a clip, decode, crop, resize and stack), and its audit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class VideoWork(Work):
     size: Size
     decoder: str = "pyav"
     augment: bool = True
+    skips_payload: bool = False  # each clip is empty
 
     def last_start(self, available: int) -> int:
         return max(0, available - 1 - (self.frames - 1) * self.stride)
@@ -51,11 +52,16 @@ class VideoWork(Work):
         """The clip's start, and its frames as they are stored."""
         last = self.last_start(int(row["frames"]))
         start = int(torch.randint(last + 1, ())) if self.augment else last // 2
+        if self.skips_payload:
+            return start, []
         indices = self.indices(start, int(row["frames"]))
         frames = self.decode(row["video"], indices, bool(row["seekable"]))
         if len(frames) != len(indices):
             raise ValueError(f"{self.decoder} found {len(frames)} of the {len(indices)} frames of clip {row['id']}")
         return start, frames
+
+    def for_ids(self) -> "VideoWork":
+        return replace(self, size=Size(1, 1), skips_payload=True)
 
     def process(self, row: Row) -> Sample:
         start, frames = self.decode_row(row)
