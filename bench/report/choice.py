@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from loaderbench.formatting import listed, times
 from loaderbench.report.ranking import Ranking, RankingEntry, gap, library_of, ranking_of
-from loaderbench.report.safety import SafetyRow, safety_row
+from loaderbench.report.safety import SafetyRow, safety_row, verified_among
 from loaderbench.results.columns import WENT_WRONG
 from loaderbench.results.costs import Costs
 from loaderbench.results.grouping import Configuration, Pair
@@ -112,7 +112,7 @@ class Chooser:
         return any(trial["status"] in WENT_WRONG for each in own for trial in each.trials)
 
     def _safety(self, entry: RankingEntry) -> SafetyRow:
-        return safety_row(entry, self.found)
+        return safety_row(entry, verified_among(self.found))
 
     def _resuming_badly(self, entries: Entries) -> Entries:
         return [entry for entry in entries if self._safety(entry).resume in ("lossy", "unsupported")]

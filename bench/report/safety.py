@@ -17,6 +17,8 @@ from loaderbench.results.naming import ConfigNames
 _OF_THE_COMMAND = ("command", "model", "barrier", "protocol", "timed_as", "unit")  # `verify` sets these itself
 _MOST = 40
 
+Verified = dict[Hashable, Configuration]  # those that passed `verify`, by the keys that a timed one would share
+
 
 @dataclass(frozen=True)
 class SafetyRow:
@@ -85,18 +87,18 @@ class SafetyRow:
         return f"{quality:.3f}" if 0 < quality < 0.01 else f"{quality:.2f}"
 
 
-def safety_row(entry: RankingEntry, found: Sequence[Configuration], name: str = "") -> SafetyRow:
-    audited = _verified(found).get(_loader_of(entry.configuration))
+def safety_row(entry: RankingEntry, verified: Verified, name: str = "") -> SafetyRow:
+    audited = verified.get(_loader_of(entry.configuration))
     return SafetyRow(name or entry.name, entry.configuration, audited, entry.speed.interval.value)
 
 
-def safety_rows(ranking: Ranking | None, found: Sequence[Configuration], names: ConfigNames) -> list[SafetyRow]:
+def _safety_rows(ranking: Ranking | None, found: Sequence[Configuration], names: ConfigNames) -> list[SafetyRow]:
     """The ranking's entries, and then whatever else passed `verify`."""
-    lines = []
+    lines, verified = [], verified_among(found)
     for entry in ranking.entries if ranking else ():
         name = f"{entry.name} ({own})" if ranking and (own := ranking.own_settings(entry)) else entry.name
-        lines.append(safety_row(entry, found, name))
-    unranked = [each for each in _verified(found).values() if all(line.verified is not each for line in lines)]
+        lines.append(safety_row(entry, verified, name))
+    unranked = [each for each in verified.values() if all(line.verified is not each for line in lines)]
     everyone = [*(line.timed for line in lines if line.timed), *unranked]
     said = {each: names.phrases(each.keys, (*_OF_THE_COMMAND, *LOADER)) for each in everyone}
     for each in unranked:
@@ -107,7 +109,7 @@ def safety_rows(ranking: Ranking | None, found: Sequence[Configuration], names: 
 
 def safety_table(rankings: Sequence[Ranking], found: Sequence[Configuration], names: ConfigNames) -> list[list[str]]:
     """The headings and rows, without empty columns. No rows if nothing is known of shuffling or resuming."""
-    lines = safety_rows(next(iter(rankings), None), found, names)
+    lines = _safety_rows(next(iter(rankings), None), found, names)
     if not any(line.shuffle_quality is not None or line.resume for line in lines):
         return []
     speed = f"{rankings[0].unit.capitalize()}/s" if rankings else ""
@@ -121,7 +123,7 @@ def without_empty_columns(headings: Sequence[str], rows: Sequence[Sequence[str]]
     return [list(row) for row in zip(*(column for column in columns if any(column[1:])), strict=True)]
 
 
-def _verified(found: Sequence[Configuration]) -> dict[Hashable, Configuration]:
+def verified_among(found: Sequence[Configuration]) -> Verified:
     return {_loader_of(each): each for each in found if each.keys["command"] == "verify" and each.ok}
 
 

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
-
-from scipy.special import stdtrit
 
 MARGIN = 1.05  # a smaller difference is not worth acting on
 MOST_REPEATS = 200
@@ -188,5 +187,12 @@ def rank_correlation(xs: Sequence[float], ys: Sequence[float]) -> float | None:
 
 
 def _interval(mean: float, variance: float, freedom: float, alpha: float) -> Interval:
-    half = min(float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(variance), 100.0)  # exp would overflow
+    half = min(_t_quantile(freedom, alpha) * math.sqrt(variance), 100.0)  # exp would overflow
     return Interval(math.exp(mean), math.exp(mean - half), math.exp(mean + half))
+
+
+@lru_cache(maxsize=1024)
+def _t_quantile(freedom: float, alpha: float) -> float:
+    from scipy.special import stdtrit  # late: it would be a fifth of the start-up of commands that need no interval
+
+    return float(stdtrit(freedom, 1 - alpha / 2))

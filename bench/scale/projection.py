@@ -1,13 +1,15 @@
 """The replays that `loaderbench scale` runs: every loader at every size, and a closer look at one of them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from loaderbench.console import progress
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.errors import UsageError
 from loaderbench.formatting import counted
 from loaderbench.loaders.adapter import Adapter
@@ -21,6 +23,9 @@ from loaderbench.scale.replay import BatchTime, Cluster, Feed, Replay, Trace, wo
 from loaderbench.scale.sgd import LinearModel, SgdRun, train
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 BATCHES_PER_RANK = 10  # a trace with fewer for each projected rank misses the slowest batches
 REPLACED = ("ranks", "model", "barrier")  # keys of the trial that a projection sets anew
@@ -186,16 +191,15 @@ def project(feed: Feed, cluster: Cluster, barrier: Barrier, steps: int, alone: f
 
 
 def project_all(loaders: Sequence[TracedLoader], question: Question) -> Table:
-    table = {}
-    with progress("Replaying", len(loaders) * len(question.barriers) * sum(question.ranks)) as advance:
-        for measured in loaders:
-            feed, alone = measured.feed, speed_alone(measured.feed, question.cluster)
-            for ranks in question.ranks:
-                cluster, steps = replace(question.cluster, ranks=ranks), question.steps_for(feed, ranks)
-                for name in question.barriers:
-                    table[measured, name, ranks] = project(feed, cluster, question.barrier(name), steps, alone)
-                    advance(ranks)
-    return table
+    alone = {measured: speed_alone(measured.feed, question.cluster) for measured in loaders}
+    cells = [(measured, name, ranks) for measured in loaders for ranks in question.ranks for name in question.barriers]
+
+    def replay(number: int) -> Projection:
+        measured, name, ranks = cells[number]
+        cluster, steps = replace(question.cluster, ranks=ranks), question.steps_for(measured.feed, ranks)
+        return project(measured.feed, cluster, question.barrier(name), steps, alone[measured])
+
+    return dict(zip(cells, _on_all_cores("Replaying", replay, range(len(cells))), strict=True))
 
 
 def close_up(measured: TracedLoader, question: Question) -> CloseUp:
@@ -203,18 +207,23 @@ def close_up(measured: TracedLoader, question: Question) -> CloseUp:
     steps, alone = max(question.steps_for(feed, cluster.ranks) // 2, 5), speed_alone(feed, cluster)
     sampled = [name for name in question.barriers if name in ("pbsp", "pssp")][:1]  # a large β is slow to replay
     samples = sorted({min(sample, cluster.ranks - 1) for sample in SAMPLES})
-    by_sample: dict[str, dict[int, Projection]] = {name: {} for name in sampled}
-    sgd_runs = {}
-    with progress("Varying β, and training", len(sampled) * len(samples) + len(question.barriers)) as advance:
-        for name in sampled:
-            for sample in samples:
-                barrier = Barrier.named(name, question.staleness, sample)
-                by_sample[name][sample] = project(feed, cluster, barrier, steps, alone)
-                advance(1)
-        unhindered = Replay(feed, cluster, Barrier.named("asp"))
-        unhindered.run(steps * cluster.ranks)
-        model, seconds = LinearModel(cluster.seed), unhindered.now
-        for name in question.barriers:
-            sgd_runs[name] = train(model, feed, cluster, question.barrier(name), seconds, question.learning_rate)
+    by_sample = {}
+    for name in sampled:
+        barriers = [Barrier.named(name, question.staleness, sample) for sample in samples]
+        found = _on_all_cores("Varying β", partial(project, feed, cluster, steps=steps, alone=alone), barriers)
+        by_sample[name] = dict(zip(samples, found, strict=True))
+    unhindered = Replay(feed, cluster, Barrier.named("asp"))
+    unhindered.run(steps * cluster.ranks)
+    model, seconds = LinearModel(cluster.seed), unhindered.now
+    trained = partial(train, model, feed, cluster, seconds=seconds, rate=question.learning_rate)
+    sgd_runs = _on_all_cores("Training", trained, list(map(question.barrier, question.barriers)))
+    return CloseUp(measured, by_sample, dict(zip(question.barriers, sgd_runs, strict=True)), seconds)
+
+
+def _on_all_cores(description: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    results = []
+    with progress(description, len(items)) as advance:
+        for result in parallel_map(function, items):
+            results.append(result)
             advance(1)
-    return CloseUp(measured, by_sample, sgd_runs, seconds)
+    return results

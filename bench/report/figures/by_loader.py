@@ -18,7 +18,7 @@ from loaderbench.report.figures.plots import Mark, PlotSeries, Threshold, bars, 
 from loaderbench.report.figures.titles import method, span
 from loaderbench.report.palette import Palette, palette_key
 from loaderbench.report.ranking import Ranking
-from loaderbench.report.safety import safety_rows
+from loaderbench.report.safety import Verified, safety_row
 from loaderbench.results.columns import TrialRow
 from loaderbench.results.costs import Costs, demand_words
 from loaderbench.results.grouping import BY_PROTOCOL, Configuration, Pair, group
@@ -178,8 +178,8 @@ def speed_against_memory(ranking: Ranking) -> Chart | None:
     return _speed_against(ranking, memory, "Speed against memory", "Peak memory of all processes (MB)")
 
 
-def speed_against_shuffle(ranking: Ranking, found: Sequence[Configuration], names: ConfigNames) -> Chart | None:
-    lines = {line.timed: line for line in safety_rows(ranking, found, names)}
+def speed_against_shuffle(ranking: Ranking, verified: Verified) -> Chart | None:
+    lines = {entry.configuration: safety_row(entry, verified) for entry in ranking.entries}
 
     def marks(configuration: Configuration) -> dict[Interval, Mark]:
         quality = lines[configuration].shuffle_quality

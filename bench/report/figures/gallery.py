@@ -12,11 +12,13 @@ from pathlib import Path
 
 import matplotlib.style
 
+from loaderbench.datasets.parallel import parallel_map
 from loaderbench.report.figures import by_axis, by_loader
 from loaderbench.report.figures.canvas import STYLE, Chart, render
 from loaderbench.report.figures.panels import Panel, by_variety, panels
 from loaderbench.report.palette import Palette
 from loaderbench.report.ranking import Ranking
+from loaderbench.report.safety import verified_among
 from loaderbench.results.folder import replacing
 from loaderbench.results.grouping import (
     BY_FILTER,
@@ -55,13 +57,14 @@ class SavedFigure:
 
 def draw_figures(charts: dict[str, list[Chart]], palette: Palette, folder: Path) -> list[SavedFigure]:
     """Saves each chart as PNG and SVG, and removes files of the same kinds that another report left."""
-    pictures = []
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", message="Glyph .* missing")
-        for kind, of_kind in charts.items():
-            for number, chart in enumerate(of_kind, start=1):
-                pictures.append(_save(kind if number == 1 else f"{kind}_{number}", chart, palette, folder))
-    for message in {"the PNGs' font lacks some letters" if "Glyph" in str(w.message) else w.message for w in caught}:
+    named = {
+        kind if number == 1 else f"{kind}_{number}": chart
+        for kind, of_kind in charts.items()
+        for number, chart in enumerate(of_kind, start=1)
+    }
+    saved = list(parallel_map(lambda name: _save(name, named[name], palette, folder), named))
+    pictures = [SavedFigure(name, chart, svg) for (name, chart), (svg, _) in zip(named.items(), saved, strict=True)]
+    for message in dict.fromkeys(message for _, messages in saved for message in messages):
         log.warning("While drawing the figures: %s.", message)
     current = {picture.name for picture in pictures}
     for file in (*folder.glob("*.png"), *folder.glob("*.svg")):
@@ -110,7 +113,7 @@ def choose_charts(
         "wait_tail": across(by_loader.wait_tail),
         "speed_against_cpu": across(by_loader.speed_against_cpu),
         "speed_against_memory": across(by_loader.speed_against_memory),
-        "speed_against_shuffle": across(partial(by_loader.speed_against_shuffle, found=found, names=names)),
+        "speed_against_shuffle": across(partial(by_loader.speed_against_shuffle, verified=verified_among(found))),
         "cutoff_against_epochs": _first(_MOST_PANELS + 1, _cutoffs(found, names)),
     }
     charts |= {kind: [replace(chart, is_slide=True) for chart in charts[kind]] for kind in HEADLINE}
@@ -132,12 +135,16 @@ def _first(count: int, charts: Iterable[Chart | None]) -> list[Chart]:
     return list(islice(filter(None, charts), count))
 
 
-def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> SavedFigure:
-    figure, svg = render(chart, palette), io.BytesIO()
-    with replacing(folder / f"{name}.png") as temporary:
-        dpi = _SLIDE_DPI if chart.is_slide else figure.dpi
-        figure.savefig(temporary, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+def _save(name: str, chart: Chart, palette: Palette, folder: Path) -> tuple[bytes, list[str]]:
+    """Returns the SVG, and what matplotlib warned of."""
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", message="Glyph .* missing")
+        figure, svg = render(chart, palette), io.BytesIO()
+        with replacing(folder / f"{name}.png") as temporary:
+            dpi = _SLIDE_DPI if chart.is_slide else figure.dpi
+            figure.savefig(temporary, format="png", dpi=dpi, pil_kwargs={"compress_level": 3})
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     with replacing(folder / f"{name}.svg") as temporary:
         temporary.write_bytes(svg.getvalue())
-    return SavedFigure(name, chart, svg.getvalue())
+    messages = (str(warning.message) for warning in caught)
+    return svg.getvalue(), ["the PNGs' font lacks some letters" if "Glyph" in text else text for text in messages]
