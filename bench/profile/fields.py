@@ -9,6 +9,7 @@ SCHEMA_VERSION = 1
 NOTABLE = 0.05  # the share of the time from which waiting makes the loader the bottleneck
 # With a finding of one of these codes, no further worker is advised.
 WRONG_WITH_WORKERS = ("repeated_data", "unsharded_stream", "shared_file", "different_samples")
+LOOP = "loop"  # the `kind` of a loader that is known only by the line at which the training loop waits for it
 _OTHERS_SHARE, _IDLE_SHARE, _FULL_SHARE = 0.2, 0.2, 0.85  # of the cores
 _LEAST_CPU_SHARE = 0.125  # of a worker's time, so that no more than 8 are advised for a core
 
@@ -110,6 +111,8 @@ class LoaderProfile:
     stages: dict[str, float]  # their shares of `load_ms`, the largest first
     workers: list[WorkerProfile]
     timeline: list[TimelineSpan]
+    first_epoch_batches: int | None = None
+    is_sampled: bool = False  # no meter saw the loop's waits, so they are estimated from samples of its stack
     lines: list[SlowLine] = field(default_factory=list)  # slowest first
     facts: LoadingFacts = field(default_factory=LoadingFacts)
 

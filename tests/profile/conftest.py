@@ -12,10 +12,11 @@ from profiling import Clock
 
 @pytest.fixture
 def clock(monkeypatch):
-    """For loaders without workers, whose times then come out exactly."""
+    """For loaders without workers, whose times then come out exactly. Stacks cannot be sampled by this clock."""
     clock = Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)
+    monkeypatch.setattr("loaderbench.profile.recorder.sampler.Sampler.start", lambda _: None)
     return clock
 
 

@@ -129,10 +129,10 @@ def test_repeats_are_seen_in_batches_on_a_gpu():
 def test_waiting_for_a_core_is_not_waiting_for_storage(clock, others, cpu_s, queued_s, bottleneck, found, said):
     with recording() as session:
         train(DataLoader(Slow(300, 0.04)), 0.0101)
-        (file,), (stages,) = session.folder.glob("*.loader"), session.folder.glob("*.stages")
+        (file,), (times,) = session.folder.glob("*.loader"), session.folder.glob("*.times")
         facts = channel.read(file)
         channel.write(file, facts | {"settings": facts["settings"] | {"num_workers": 2, "prefetch_factor": 2}})
-        channel.write(stages, channel.StageTimes(0, 1, cpu_s, queued_s, {channel.READING: 0.1}))
+        channel.write(times, channel.LoadTimes(0, 1, 0.1, cpu_s, queued_s))
         session.monitor.resources = JobResources(2, 1000, 0.4, others_share=others, idle_share=0.8 * (not others))
         profile = summarise(session)
     assert (profile.bottleneck, codes(profile), said in answer.lines(profile)[3]) == (bottleneck, found, True)

@@ -27,7 +27,7 @@ def test_a_block_that_fails_gets_its_answer_and_page_and_torch_is_left_as_it_was
     with pytest.raises(KeyboardInterrupt), Profiler(tmp_path) as profiler:
         fail()
     assert [dict(vars(cls)) for cls in classes] == before
-    assert len(capsys.readouterr().out.splitlines()) == 5
+    assert len(capsys.readouterr().out.splitlines()) == 6
     assert profiler.result["loaders"][0]["samples"] == 10
     assert profiler.result == json.loads((tmp_path / "profile.json").read_text())
     page = (tmp_path / "profile.html").read_text()

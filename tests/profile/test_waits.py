@@ -251,17 +251,17 @@ def crop(sample):
 
 
 @pytest.mark.parametrize("library", [transforms, v2])
-def test_each_transform_is_timed_by_name(clock, library):
+def test_each_transform_is_timed_by_name(library):
     def collate(samples):
         time.sleep(0.02)
         return torch.utils.data.default_collate(samples)
 
-    inner = [Blur()]
+    inner = [Blur(), library.RandomHorizontalFlip(0)]
     compose = library.Compose([transforms.Lambda(crop), library.Compose(inner)])
-    (loader,) = profile_of(DataLoader(Slow(100, 0.02, compose), 2, collate_fn=collate), 0.1).loaders
-    shares = {name: share for name, share in loader.stages.items() if share}
-    assert shares == approx({"Blur": 0.6, "read and decode": 0.2, "crop": 0.1, "collate": 0.1})
-    assert (next(iter(shares)), loader.load_ms) == ("Blur", approx(200))
+    (loader,) = profile_of(DataLoader(Slow(16, 0.02, compose), 2, collate_fn=collate)).loaders
+    shares = {"Blur": 0.6, "read and decode": 0.2, "crop": 0.1, "collate": 0.1, "RandomHorizontalFlip": 0, "Compose": 0}
+    assert loader.stages == approx(shares, abs=0.08)
+    assert (next(iter(loader.stages)), loader.load_ms >= 200) == ("Blur", True)
     assert compose.transforms[1].transforms is inner
 
 
@@ -435,7 +435,7 @@ def test_a_long_run_takes_no_more_room_than_a_short_one(clock):
     assert sum(span.step_s for span in found.timeline) == approx(139.99)
 
 
-@pytest.mark.parametrize("broken", ["Meter.open", "Meter.arrive", "Meter.exhaust", "StageSampler.add"])
+@pytest.mark.parametrize("broken", ["Meter.open", "Meter.arrive", "Meter.exhaust", "BatchTimer.end"])
 def test_a_fault_of_the_recorder_takes_nothing_from_the_loop(monkeypatch, broken):
     monkeypatch.setattr(f"loaderbench.profile.recorder.hooks.{broken}", lambda *_: 1 / 0)
     with recording() as session:

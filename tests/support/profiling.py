@@ -38,7 +38,7 @@ class Slow(torch.utils.data.Dataset):
 def recording(**options):
     """Yields the session, which reads only when it is asked to."""
     with open_session(**options) as session:
-        recorder = Recorder(session.folder)
+        recorder = session.recorder = Recorder(session.folder)
         recorder.start()
         try:
             yield session
@@ -56,6 +56,7 @@ def train(loader, step_s=0.0, epochs=1):
 def profile_of(loader, step_s=0.0, epochs=1):
     with recording() as session:
         train(loader, step_s, epochs)
+        session.recorder.flush()
         profile = summarise(session)
     assert not profile.problems
     return profile

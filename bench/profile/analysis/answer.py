@@ -7,7 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from loaderbench.formatting import amount, counted, listed, printable, times
+from loaderbench.profile.analysis import line_text
 from loaderbench.profile.fields import (
+    LOOP,
     NOTABLE,
     WRONG_WITH_WORKERS,
     Advice,
@@ -16,6 +18,7 @@ from loaderbench.profile.fields import (
     ProfileFinding,
     RaceSummary,
 )
+from loaderbench.profile.recorder.channel import READING
 from loaderbench.results.folder import write_json
 from loaderbench.results.statistics import Interval
 
@@ -52,13 +55,35 @@ def text(profile: Profile, out: Path) -> str:
 
 
 def lines(profile: Profile) -> list[str]:
-    """The verdict, the loader's speed, where its time goes, what to do, and what the job did to files."""
+    """The verdict, the slowest line or else the speed, why loading costs what it does, what to do, and the rest."""
     end = _bad_end(profile)
     if (loader := profile.worst) is None:
-        first = [f"{end} before its first batch."] if end else _no_batch(profile)
+        first = [f"{end} before its first batch."] if end and not profile.loop_functions else _no_batch(profile)
         return [*first, *profile.problems, *_files(profile)]
     verdict = f"{end} after {counted(loader.batches, 'batch')}. " * bool(end) + _verdict(profile, loader)
-    return [verdict, _speed(loader), _stages(loader), _next_step(profile, loader), *_files(profile)]
+    next_step, causes = _next_step(profile, loader), [_stages(loader)]
+    if profile.bottleneck == "loader" and loader.lines:
+        slowest = line_text.quoted(loader.lines[0], "loading")
+        causes = [
+            *line_text.fact_sentences(loader),
+            *line_text.runners_up(loader.lines),
+            *causes[: bool(loader.load_ms)],
+        ]
+    elif _has_slow_step(profile):
+        slowest = line_text.quoted(profile.step_lines[0], "the loop")
+    else:
+        return [verdict, _speed(loader), *causes, next_step, *_unseen_loader(profile), *_files(profile)]
+    middle = [" ".join(causes), next_step, _speed(loader)] if causes else [_speed(loader), next_step]
+    return [verdict, slowest, *middle, *_unseen_loader(profile), *_files(profile)]
+
+
+def _has_slow_step(profile: Profile) -> bool:
+    return any(each.code == "slow_step" for each in profile.findings)
+
+
+def _unseen_loader(profile: Profile) -> list[str]:
+    """For a job whose only loaders are not for training."""
+    return [line_text.naming_a_loader(profile)] if profile.loop_functions else []
 
 
 def open_findings(profile: Profile) -> list[ProfileFinding]:
@@ -85,6 +110,9 @@ def _bad_end(profile: Profile) -> str:
 def _no_batch(profile: Profile) -> list[str]:
     if any("TMPDIR" in each for each in profile.problems):  # the full disk explains it
         return []
+    if profile.loop_functions:
+        slowest = [line_text.quoted(each, "the loop") for each in profile.step_lines[:1]]
+        return [f"No loader was seen. {line_text.loop_time(profile)}", *slowest, line_text.naming_a_loader(profile)]
     if profile.was_stopped:  # which shows that the recorder did run
         return ["No batch was seen. A loader that is not PyTorch's or torchdata's needs loaderbench.watch(loader)."]
     return [_NO_LOADER]
@@ -125,6 +153,8 @@ def _no_verdict(profile: Profile, loader: LoaderProfile) -> str:
 def _not_the_bottleneck(profile: Profile) -> str:
     if any(each.code == "slow_start" for each in open_findings(profile)):
         return "Your loader is not the bottleneck within an epoch, but the first was slow to start."
+    if _has_slow_step(profile):
+        return "Your loader is not the bottleneck, but the loop does slow work of its own between the batches."
     most_gain = profile.race.most_gain if profile.race else 1 / (1 - (profile.wait_share or 0))
     most = f"at most {max(1, math.ceil(100 * (most_gain - 1)))}% to gain"
     return f"Your loader is not the bottleneck: {most}{'' if profile.race else ' by ending its waits'}."
@@ -136,15 +166,22 @@ def _race_share(race: RaceSummary, loader: LoaderProfile) -> float:
 
 
 def _speed(loader: LoaderProfile) -> str:
-    if loader.samples is not None:
+    if loader.kind == LOOP:
+        speed = f"{amount(loader.batches_per_s)} steps/s"
+    elif loader.samples is not None:
         speed = f"{amount(loader.samples_per_s)} samples/s"
     else:
         speed = f"{amount(loader.batches_per_s)} batches/s (its samples cannot be counted)"
-    parts = [f"{speed} over {counted(loader.batches, 'batch')}"] if loader.batches_per_s else []
+    parts = (
+        [f"{speed} over {counted(loader.batches, 'step' if loader.kind == LOOP else 'batch')}"]
+        if loader.batches_per_s
+        else []
+    )
     parts += [f"a step takes {amount(loader.step_ms)} ms"] if loader.step_ms is not None else []
     if (loader.pause_share or 0) >= 0.01:
         parts.append(f"validation, saving and other pauses take {loader.pause_share:.0%} of the time")
-    parts += [f"{'an' if loader.epochs > 1 else 'the first'} epoch's start {amount(loader.epoch_start_s)} s"]
+    if loader.epoch_starts_s:
+        parts.append(f"{'an' if loader.epochs > 1 else 'the first'} epoch's start {amount(loader.epoch_start_s)} s")
     if loader.wait_p99_ms and loader.batches > 100:
         parts.append(f"1 wait in 100 is {amount(loader.wait_p99_ms)} ms or more")
     elif loader.wait_max_ms:
@@ -153,10 +190,13 @@ def _speed(loader: LoaderProfile) -> str:
 
 
 def _stages(loader: LoaderProfile) -> str:
+    if not loader.load_ms and loader.lines:
+        return f"Most loading is at {loader.lines[0].file}:{loader.lines[0].line}."
     if not loader.load_ms:
         return f"Where a batch's time goes cannot be seen inside this {loader.kind}."
     shares = ", ".join(f"{name} {share:.0%}" for name, share in islice(loader.stages.items(), 4) if share >= 0.005)
-    return f"Loading a batch takes {amount(loader.load_ms)} ms: {shares}."
+    is_split = next(iter(loader.stages.values()), 1) < 0.95 or next(iter(loader.stages)) != READING
+    return f"Loading a batch takes {amount(loader.load_ms)} ms{f': {shares}' if is_split else ''}."
 
 
 def _next_step(profile: Profile, loader: LoaderProfile) -> str:
@@ -173,6 +213,8 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
         return _none_faster(race, loader)
     hint = "With --try, other settings are measured." * _is_worth_racing(profile, loader, found)
     said = " ".join(filter(None, [*profile.problems, first, hint]))
+    if not said and profile.bottleneck == "loader" and loader.lines:
+        return "Make that line cheaper, or run it in more processes beside the step."
     return said or ("Nothing to change." if profile.bottleneck == "model" else "No finding.")
 
 
@@ -212,7 +254,7 @@ def _none_faster(race: RaceSummary, loader: LoaderProfile) -> str:
 
 def _is_worth_racing(profile: Profile, loader: LoaderProfile, found: list[ProfileFinding]) -> bool:
     """Whether to suggest `--try`. A `Profiler` block has no command to race."""
-    if profile.problems or profile.exit_status or not (profile.command and loader.settings):
+    if profile.problems or profile.exit_status or loader.is_sampled or not (profile.command and loader.settings):
         return False
     is_suggested = "--try" in _first_finding(found, loader)
     is_unfit = any(each.code in (*WRONG_WITH_WORKERS, "memory_cache") for each in found)

@@ -2,24 +2,23 @@
 
 import errno
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from loaderbench.formatting import amount, counted, listed
 from loaderbench.profile.analysis import job
 from loaderbench.profile.analysis.answer import NEW_RANDOM_STREAM
 from loaderbench.profile.analysis.job import AllRanks, LoaderOnRank, worst
+from loaderbench.profile.analysis.source import relative
 from loaderbench.profile.fields import NOTABLE, Profile, ProfileFinding, useful_workers
 from loaderbench.profile.recorder.function_loader import is_function_name
 from loaderbench.profile.session.collector import MOST_LOADERS, Session
 from loaderbench.profile.session.race import LoaderSettings, RaceResult
-from loaderbench.profile.spelling import spelled
+from loaderbench.profile.spelling import can_set, spelled
 
 _Texts = Iterator[tuple[str, str, str]]  # what a check yields: a finding's code, figure and remedy
 _Check = Callable[[AllRanks, Profile], _Texts]
 
+_SLOW_STEP = 0.2  # of the loop's time, from which a function's work outside the model is a finding
 _NEARLY_FULL = 0.8  # of a limit
 _LONG_LIST, _GROWTH_WITH_LIST_MB, _GROWTH_MB = 100_000, 16, 256
 _SHARD = "Shard the data in `__iter__`, by the `id` and `num_workers` of `torch.utils.data.get_worker_info()`."
@@ -42,6 +41,8 @@ def findings(profile: Profile, loaders: Sequence[AllRanks], race: RaceResult | N
     against_workers += of(_memory_cache)
     unfit = {finding.loader for finding in against_workers}
     slow = [*of(_busy_host, _workers, _late_ranks, _restarts, _short_epochs, _slow_start), *_other_loaders(loaders)]
+    step = list(_slow_step(profile))
+    slow = slow + step if profile.bottleneck == "loader" else step + slow
     return [
         *against_workers,
         *of(_unequal_batches, _same_order, _memory_growth),
@@ -49,13 +50,6 @@ def findings(profile: Profile, loaders: Sequence[AllRanks], race: RaceResult | N
         *(finding for finding in slow if not (finding.code == "too_few_workers" and finding.loader in unfit)),
         *of(_shared_generator, _threads, _blocking_copy, _pinning),
     ]
-
-
-def relative(text: str) -> str:
-    """The text without the current folder in its path."""
-    with suppress(OSError):  # the script has deleted that folder
-        return text.replace(f"{Path.cwd()}{os.sep}", "", 1) if Path.cwd().name else text
-    return text
 
 
 # Wrong data, now or with more workers
@@ -166,7 +160,7 @@ def _limits(profile: Profile) -> _Texts:
 
 def _busy_host(ranks: AllRanks, profile: Profile) -> _Texts:
     loader, used = worst(ranks).loader, profile.resources
-    if loader.is_training and job.is_slowed_by_others(loader, used):
+    if loader.is_training and profile.bottleneck != "model" and job.is_slowed_by_others(loader, used):
         queued = f"loading spent {loader.load_queued_share:.0%} of its time waiting for one"
         figure = f"Other programs took {used.others_share:.0%} of the cores, and {queued}."
         yield "busy_host", figure, "Give the job cores of its own, and profile it again."
@@ -175,12 +169,13 @@ def _busy_host(ranks: AllRanks, profile: Profile) -> _Texts:
 def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
     """Whether the number of workers suits a batch's loading time and the cores."""
     (loader, facts, _), used = worst(ranks), profile.resources
-    if not (loader.is_training and loader.settings and loader.load_ms and loader.step_ms) or facts.in_background:
+    if not (loader.is_training and loader.settings and loader.load_ms and loader.step_ms):
         return
-    if job.is_only_slowed_by_others(loader, used):
+    if job.is_unknown(worst(ranks)) or job.is_only_slowed_by_others(loader, used) or not can_set("num_workers", facts):
         return
     waits = (loader.wait_share or 0) - (loader.start_share or 0) >= NOTABLE  # within epochs
     workers, needed = loader.num_workers, math.ceil(loader.load_ms / loader.step_ms)
+    is_uneven = (loader.wait_p99_ms or 0) > loader.step_ms > (loader.wait_p50_ms or 0)
     times = f"A batch takes {amount(loader.load_ms)} ms to load and its step {amount(loader.step_ms)} ms"
     if workers * len(ranks) > 2 * used.cores and used.are_cores_full:
         figure = f"{workers * len(ranks)} workers share {counted(used.cores, 'core')}, which are all busy."
@@ -196,7 +191,7 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
             condition = ", if each worker reads its own part of the stream (--try checks that)" * facts.is_iterable
             more = spelled({"num_workers": wanted}, facts).change
             yield "too_few_workers", f"{times}, with {counted(workers, 'worker')}.", f"Try {more}{condition}."
-    elif waits and loader.wait_p99_ms and loader.wait_p99_ms > loader.step_ms > (loader.wait_p50_ms or 0):
+    elif waits and is_uneven and can_set("prefetch_factor", facts):
         deeper = spelled({"prefetch_factor": LoaderSettings(**loader.settings).deeper_prefetch}, facts).change
         figure = f"The workers keep up on average, but one wait in 100 lasts {amount(loader.wait_p99_ms)} ms."
         yield "uneven_batches", figure, f"Try {deeper}."
@@ -216,6 +211,8 @@ def _restarts(ranks: AllRanks, profile: Profile) -> _Texts:
     loader, facts, recording = worst(ranks)
     totals = recording.totals
     if not (loader.num_workers and totals.starts and loader.settings) or loader.settings["persistent_workers"]:
+        return
+    if not can_set("persistent_workers", facts) or (loader.is_sampled and (loader.wait_share or 0) < NOTABLE):
         return
     # The training loader's time counts too: a short validation may be nearly all start-up, and still not matter.
     training_s = sum(span.wait_s + span.step_s for span in profile.training[0].timeline)
@@ -263,6 +260,19 @@ def _other_loaders(loaders: Sequence[AllRanks]) -> Iterator[ProfileFinding]:
             yield ProfileFinding("other_loader", loader.name, figure, remedy)
 
 
+def _slow_step(profile: Profile) -> Iterator[ProfileFinding]:
+    """The function of the slowest line in the step. Its other lines count too."""
+    if not (profile.step_lines and profile.loaders):
+        return
+    first = profile.step_lines[0]
+    share = sum(each.share for each in profile.step_lines if (each.file, each.function) == (first.file, first.function))
+    if share >= _SLOW_STEP:
+        where = f"{first.file}:{first.line}" + f", in {first.function}" * (first.function != "<module>")
+        figure = f"The loop spends {share:.0%} of its time outside forward, backward and the optimiser, at {where}."
+        remedy = "If that prepares the batch, move it into the dataset or `collate_fn`, where workers can do it. "
+        yield ProfileFinding("slow_step", None, figure, f"{remedy}Otherwise do it less often, or in another thread.")
+
+
 def _threads(ranks: AllRanks, profile: Profile) -> _Texts:
     used, threads = profile.resources, [each.facts.torch_threads for each in ranks if not each.facts.on_gpu]
     workers = sum(each.loader.num_workers for each in ranks)
@@ -287,13 +297,11 @@ def _blocking_copy(ranks: AllRanks, _: Profile) -> _Texts:
 
 def _pinning(ranks: AllRanks, _: Profile) -> _Texts:
     loader, facts, _recording = ranks[0]
-    if loader.is_training and facts.on_gpu and loader.settings and not loader.settings["pin_memory"]:
+    is_pageable = facts.on_gpu and loader.settings and not loader.settings["pin_memory"]
+    if loader.is_training and is_pageable and can_set("pin_memory", facts):
         figure = f"None of {loader.batches:,} batches was in pinned memory, so no copy to the GPU overlapped a step."
-        yield (
-            "no_pinning",
-            figure,
-            f"Set {spelled({'pin_memory': True}, facts).change}, and copy with `non_blocking=True`.",
-        )
+        change = spelled({"pin_memory": True}, facts).change
+        yield "no_pinning", figure, f"Set {change}, and copy with `non_blocking=True`."
 
 
 # What the profiler could not do or see
@@ -357,6 +365,8 @@ def notes(everyone: Sequence[LoaderOnRank]) -> list[str]:
                 f"The step runs on {facts.untimed_device}, whose clock is not read, so the times are the host's: the "
                 "device may still be working while the host waits for a batch."
             )
-        if facts.in_background:
+        if loader.is_sampled:
+            said.append(f"The loop's waits for {loader.name} are estimated from samples of its stack.")
+        elif facts.in_background:
             said.append(f"A background thread reads {loader.name}: its waits are that thread's, and not the step's.")
     return list(dict.fromkeys(said))

@@ -28,9 +28,14 @@ def worst(ranks: AllRanks) -> LoaderOnRank:
     return max(ranks, key=lambda each: each.loader.wait_share or 0)
 
 
+def is_unknown(one: LoaderOnRank) -> bool:
+    """Whether its waits are those of a background thread, which tell nothing of the loop's."""
+    return one.facts.in_background and not one.loader.is_sampled
+
+
 def wait_share(loaders: Sequence[AllRanks]) -> float | None:
     """The share of the job's time in which any loader holds it up, and at least that of the training loader alone."""
-    if not loaders or worst(loaders[0]).loader.wait_share is None or loaders[0][0].facts.in_background:
+    if not loaders or worst(loaders[0]).loader.wait_share is None or is_unknown(loaders[0][0]):
         return None
     training, *others = loaders
     of_all = _lockstep_factor(training) * share_of_run(training, loaders)
@@ -55,10 +60,12 @@ def share_of_run(ranks: AllRanks, loaders: Sequence[AllRanks]) -> float:
     What came before training, such as a pass for the data's mean, is paid once and left out.
     """
     training = [each.loader.timeline for each in loaders[0] if each.loader.timeline]
-    if not training or ranks[0].facts.in_background:
+    if not training or is_unknown(ranks[0]):
         return 0.0
     began = min(timeline[0].from_s for timeline in training)
     ended = max(span.to_s for some in loaders for each in some for span in each.loader.timeline[-1:])
+    if ranks[0].loader.is_sampled:
+        return worst(ranks).loader.wait_share or 0
     waits = (sum(span.wait_s for span in each.loader.timeline if span.to_s > began) for each in ranks)
     return min(1.0, max(waits) / (ended - began))
 
@@ -70,6 +77,8 @@ def lockstep_share(ranks: AllRanks) -> float:
 
 def _lockstep_factor(ranks: AllRanks) -> float:
     """The sum of each step's longest wait, over the worst rank's own waits. It is taken from the recent steps."""
+    if ranks[0].loader.is_sampled:
+        return 1.0
     by_step = [
         dict(zip(range(each.recording.steps_read, 0, -1), reversed(each.recording.recent), strict=False))
         for each in {each.facts.rank: each for each in ranks}.values()

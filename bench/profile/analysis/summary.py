@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from loaderbench.profile.analysis import findings, job
-from loaderbench.profile.analysis.findings import relative
+from loaderbench.profile.analysis import findings, job, lines, loop_waits
+from loaderbench.profile.analysis.facts import loading_facts, probes_of
 from loaderbench.profile.analysis.job import LoaderOnRank
+from loaderbench.profile.analysis.source import relative
 from loaderbench.profile.fields import (
     NOTABLE,
     SCHEMA_VERSION,
@@ -43,7 +43,8 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
         command: The job's program and arguments, or nothing for a block of code.
         status: Its exit status.
     """
-    session.update()
+    session.finish()
+    loop_waits.add_unmetered_loaders(session)
     loaders = _loaders(session)
     everyone = [each for ranks in loaders for each in ranks]
     wait_share = job.wait_share(loaders)
@@ -61,6 +62,7 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
         was_stopped=session.was_stopped,
         files=_files(session, command) if session.options.steps else None,
     )
+    profile = _with_loop(profile, session, loaders[0] if loaders else [])
     if session.race:
         profile = _with_race(profile, session.race, everyone[0].facts, command)
     worst = profile.worst if profile.bottleneck == "loader" else None
@@ -69,10 +71,22 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
     return replace(profile, findings=findings.findings(profile, loaders, session.race))
 
 
+def _with_loop(profile: Profile, session: Session, training: Sequence[LoaderOnRank]) -> Profile:
+    """Adds the step's lines, of the rank that has most time in them. The others wait for that one."""
+    pids = {each.facts.pid for each in training}
+    loops = [loop for pid, loop in session.samples.loops.items() if pid in pids or loop.has_loop or not pids]
+    step_lines = [lines.step_lines(loop) for loop in loops if loop_waits.is_host_bound(loop)]
+    has_loader = any(each.facts.trains for each in training) or (training and not any(it.has_loop for it in loops))
+    functions = [] if has_loader else [lines.loop_functions(loop) for loop in loops]
+    return replace(
+        profile,
+        step_lines=max(step_lines, key=lambda found: sum(each.share for each in found), default=[]),
+        loop_functions=max(functions, key=lambda found: sum(each.share for each in found), default=[]),
+    )
+
+
 def _loaders(session: Session) -> list[list[LoaderOnRank]]:
     """Each loader's ranks in order, the training loader's first."""
-    for recording in session.recordings.values():
-        recording.finish()
     recorded = [(recording, recording.facts) for recording in session.recordings.values() if recording.totals.batches]
     by_name = group(recorded, lambda each: _name(each[1]))
     loaders: list[list[LoaderOnRank]] = []
@@ -93,17 +107,18 @@ def _training_score(ranks: list[tuple[LoaderRecording, LoaderFacts]], session: S
     is_chosen = any(each.key in session.stopped_at for each, _ in ranks) or bool(named and facts.is_named(named))
     # Two loaders that are read in the same steps span the same time. Waits count double, so the slower one wins.
     seconds = totals.step_s + 2 * totals.wait_s
-    return is_chosen, not facts.in_background, facts.trains, facts.grad_enabled, seconds
+    is_read = not facts.in_background or loop_waits.loop_of(facts, session) is not None
+    return is_chosen, is_read, facts.trains, facts.grad_enabled, not facts.in_background, seconds
 
 
 def _on_rank(recording: LoaderRecording, facts: LoaderFacts, session: Session, is_training: bool) -> LoaderOnRank:
-    totals, stages = recording.totals, recording.stages().values()
+    totals, workers = recording.totals, recording.load_times().values()
     elapsed_s = totals.wait_s + totals.step_s + recording.pause_s if totals.timed_batches else 0
     cpu_share, queued_share = recording.load_shares()
-    seconds: Counter[str] = Counter()
-    for each in stages:
-        seconds.update(each.seconds)
-    loading_s = seconds.total()
+    loop = loop_waits.loop_of(facts, session) if is_training else None
+    loading_s, seconds = sum(each.wall_s for each in workers), lines.loading_seconds(recording, session, loop)
+    dataset = next((probe.dataset for probe in probes_of(workers)), None)
+    transforms = sorted(session.samples.of_loader(recording.key).transforms)
     memory = session.monitor.memory[recording.key]
     p50, p99, longest = (recording.wait_quantile_s(share) for share in (0.5, 0.99, 1))
 
@@ -133,14 +148,17 @@ def _on_rank(recording: LoaderRecording, facts: LoaderFacts, session: Session, i
         wait_p50_ms=p50 and 1000 * p50,
         wait_p99_ms=p99 and 1000 * p99,
         wait_max_ms=longest and 1000 * recording.longest_wait_s,
-        load_ms=1000 * loading_s / sum(each.batches for each in stages) if loading_s else None,
+        load_ms=1000 * loading_s / sum(each.batches for each in workers) if loading_s else None,
         load_cpu_share=cpu_share,
         load_queued_share=queued_share,
-        stages={name: spent / loading_s for name, spent in seconds.most_common() if loading_s},
+        stages=lines.stages(seconds, transforms) if loading_s else {},
         workers=[_worker(int(number), memory[number]) for number in sorted(filter(str.isdigit, memory), key=int)],
         timeline=recording.timeline.points,
+        first_epoch_batches=totals.first_epoch_batches or None,
+        lines=lines.loader_lines(seconds, facts, dataset),
+        facts=loading_facts(workers, seconds, has_workers=bool(facts.settings and facts.settings["num_workers"])),
     )
-    return LoaderOnRank(loader, facts, recording)
+    return LoaderOnRank(loop_waits.as_in_loop(loader, facts, loop, session.began) if loop else loader, facts, recording)
 
 
 def _worker(number: int, memory: WorkerMemory) -> WorkerProfile:

@@ -4,7 +4,8 @@ options.json              `RecorderOptions`
 control                   `Control`: flags that all processes share, and the recorder's first error
 KEY.loader                `LoaderFacts` of one loader in one process
 KEY.ring                  its `Totals`, and a ring buffer of its latest `StepRecord`s
-KEY.WORKER.stages         `StageTimes` of one of its workers
+KEY.WORKER.times          `LoadTimes` of one of its workers
+PID-TIME.samples          `ProcessSamples`: the stacks that were sampled in one process
 journal                   `Journal`: what the job did to files, under `--steps` and `--try`
 PID.status                `StopStatus` of a process, while the job is being stopped
 N.request, N.PID.reply    one run of the race and its `TimedRun`; an empty request asks the process to clean up
@@ -19,8 +20,9 @@ import threading
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+T = TypeVar("T")
 FOLDER_VARIABLE = "LOADERBENCH_PROFILE"
 READING, COLLATING = "read and decode", "collate"  # the two stages that are not transforms
 DataLoaderArgs = dict[str, Any]  # the arguments that a race varies, such as num_workers
@@ -66,6 +68,7 @@ class LoaderFacts:
     memory_cache: str | None = None  # an attribute in which the dataset keeps the samples that it has loaded
     lacks_main_guard: bool = False  # a worker that is not forked would run the whole script again
     has_set_epoch: bool = False  # the dataset has a `set_epoch`, which persistent workers would not see
+    own_files: list[str] = field(default_factory=list)  # the script's modules, in which its transforms may be made
     sources: dict[str, Any] = field(default_factory=dict)  # a `SettingSource` for each setting that has a known one
     named_as: str | None = None  # FILE:FUNCTION, if it is the calls of the function that `--loader` names
 
@@ -121,14 +124,119 @@ class StepRecord(NamedTuple):
 
 
 @dataclass
-class StageTimes:
-    """Loading time of one worker number, across restarts. The seconds are scaled up from the sampled batches."""
+class BatchFacts:
+    """What the making of one batch took."""
+
+    dataset: str  # its class's name
+    samples: int = 0  # 0 if the dataset yields whole batches
+    decoder: str | None = None
+    decoded_values: int = 0
+    decoded_bytes: int = 0
+    read_bytes: int | None = None
+    files: int = 0
+    folder: str | None = None  # of one of those files
+    native_threads: int = 0
+    batch_values: int = 0
+    batch_bytes: int = 0
+    float64_bytes: int = 0
+
+
+class Skid(NamedTuple):
+    """An operator whose samples land on another line, or with an empty `landing_file` outside the user's code."""
+
+    file: str
+    line: int
+    function: str
+    landing_file: str
+    landing_line: int
+    share: float  # of the batch's CPU time
+
+
+@dataclass
+class LoadTimes:
+    """Loading time of one worker number, across restarts. The seconds are scaled up from the timed batches."""
 
     pid: int
     batches: int = 0
+    wall_s: float = 0.0
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, and waiting for a core
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    squares: float = 0.0  # of the batches' times
+    probes: list[dict[str, Any]] = field(default_factory=list)  # `BatchFacts`
+    skids: list[list[Skid]] = field(default_factory=list)  # for each traced batch
+
+
+class Role(IntEnum):
+    """What a sampled thread was doing."""
+
+    # Making batches:
+    FETCH = 1  # in torch's fetcher, which runs the dataset and the collate function
+    FIRST_FETCH = 2  # the same for a worker's first batch, which may open files or fill a buffer
+    NEXT = 3  # elsewhere in a loader's `iter()` or `next()`
+    PRODUCER = 4  # in another thread or process that hands on its results
+    # The training loop. These add up to its time:
+    METERED = 5  # in a loader's `iter()` or `next()`
+    WAIT = 6  # elsewhere on the way to its next batch
+    STEP = 7  # other work than the model's
+    MODEL = 8
+    DEVICE = 9  # waiting for the GPU
+    PAUSE = 10
+    FUNCTION = 11  # STEP once more, by the function that the loop has called
+    # A script that has shown neither a batch nor a backward pass:
+    UNKNOWN = 12  # all its time
+    CALLED_IN_LOOP = 13
+
+
+class Kind(IntEnum):
+    CPU = 0
+    WAITING = 1
+    DELEGATED = 2  # it waits while native threads compute for it
+
+
+class Site(NamedTuple):
+    """All that is kept of a sampled stack. `file` is empty if only torch or the standard library was running."""
+
+    role: Role
+    key: str = ""  # of the loader
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    entry: str = ""  # the library function that this line has called
+    leaf: str = ""  # the innermost one
+    stage: str = ""
+    kind: Kind = Kind.CPU
+    is_handover: bool = False  # at a queue, a pipe or a lock
+    fetched_at: str = ""  # for a WAIT, FILE:LINE at which the loop asks for its batch
+
+
+SiteSums = dict[Site, tuple[float, int]]  # the seconds, and the number of samples
+
+
+def add_samples(sums: SiteSums, site: Site, seconds: float, count: int = 1) -> None:
+    before_s, before = sums.get(site, (0.0, 0))
+    sums[site] = before_s + seconds, before + count
+
+
+@dataclass
+class LoopTimes:
+    """A process's training loop after its warm-up. A step lasts from one backward pass to the next."""
+
+    rank: int = 0
+    on_gpu: bool = False
+    passes: int = 0  # with those of the warm-up
+    steps: int = 0
+    ended: float = 0.0
+    # After equal numbers of steps, from the first one's start on: the time, and the seconds waited for data so far.
+    marks: list[tuple[float, float]] = field(default_factory=list)
+
+
+@dataclass
+class ProcessSamples:
+    pid: int
+    parent: int
+    sites: list[tuple[Site, float, int]]  # with the seconds, and the number of samples
+    transforms: dict[str, list[str]]  # by a loader's key, the names of all that were seen in its Compose
+    loop: dict[str, Any]  # `LoopTimes`
 
 
 class Activity(IntEnum):
@@ -189,6 +297,8 @@ class Flag(IntEnum):
     STOPPING = 2  # no thread may take another step
     FLUSHING = 3  # no thread may begin another file
     RACING = 4  # any process that starts from here on belongs to the race
+    # Set by the script's processes, also if they are only watched:
+    BATCHES = 5  # a batch or a backward pass has been seen, so the job is no longer preparing its data
 
 
 class Control:
@@ -310,18 +420,18 @@ def read(path: Path) -> Any:
         return None
 
 
-def put_stages(path: Path, stages: StageTimes) -> None:
+def put_in_place(path: Path, message: object) -> None:
     """Writes in place, since this runs in workers and replacing a file takes milliseconds on some file systems."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
-        os.write(descriptor, json.dumps(vars(stages)).encode())
+        os.write(descriptor, json.dumps(vars(message)).encode())
     finally:
         os.close(descriptor)
 
 
-def get_stages(path: Path) -> StageTimes | None:
+def get_in_place(path: Path, kind: type[T]) -> T | None:
     """None before the first write, or in the middle of one."""
     try:  # `raw_decode` ignores the tail of a longer text that was there before
-        return StageTimes(**json.JSONDecoder().raw_decode(path.read_text(encoding="ascii"))[0])
+        return kind(**json.JSONDecoder().raw_decode(path.read_text(encoding="ascii"))[0])
     except (FileNotFoundError, TypeError, ValueError):
         return None

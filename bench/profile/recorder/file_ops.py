@@ -301,6 +301,7 @@ class FileHooks:
 
 
 _installed: list[FileHooks] = []
+on_open: list[Callable[[Any], None]] = []  # are given the path of each file that is opened, also for reading
 
 
 def _truncate(descriptor: int, size: int | None = None) -> int:
@@ -315,6 +316,8 @@ def _add_audit_hook() -> None:
 
     def audit(event: str, arguments: Sequence[Any]) -> None:
         if event in events:
+            for listener in on_open if event == "open" else ():
+                listener(arguments[0])
             for hooks in installed:
                 hooks.announce(events[event], *arguments)
 

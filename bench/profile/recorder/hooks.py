@@ -15,13 +15,14 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from loaderbench.profile.recorder import channel, function_loader, guard, inspection, setting_sources
-from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts
+from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts, Role
 from loaderbench.profile.recorder.early_stop import EarlyStop
 from loaderbench.profile.recorder.file_ops import FileHooks, FileOp
 from loaderbench.profile.recorder.inspection import CallSite
 from loaderbench.profile.recorder.meter import BackwardPasses, LoaderPass, Meter
 from loaderbench.profile.recorder.patching import AnyCallable, ImportWatcher, Patches
-from loaderbench.profile.recorder.stages import StageSampler, Stopwatch
+from loaderbench.profile.recorder.sampler import Sampler
+from loaderbench.profile.recorder.stages import BatchTimer
 
 T = TypeVar("T")
 
@@ -31,6 +32,10 @@ _LOADERS = (
     "torchdata.nodes.loader:Loader",
     "accelerate.data_loader:DataLoaderShard",
     "accelerate.data_loader:DataLoaderDispatcher",
+    "grain._src.python.data_loader:DataLoader",
+    "grain._src.python.dataset.dataset:IterDataset",
+    "grain._src.python.dataset.dataset:MapDataset",
+    "tensorflow.python.data.ops.dataset_ops:DatasetV2",
     "loaderbench.profile.recorder.watched:Watched",
 )
 _FETCHERS = (
@@ -71,6 +76,7 @@ class _WeakMap(Generic[T]):
 class _ThreadState(threading.local):
     key: str | None = None  # of the loader whose code this thread is running
     meter: Meter | None = None  # from which this thread is waiting for a batch
+    fetching: bool = False  # it is in torch's fetcher, which a dataset may enter again for a loader of its own
     guarding: bool = False  # it is in the guard, whose own file operations are not the script's
 
 
@@ -90,7 +96,8 @@ class Recorder:
         self._meters: dict[tuple[object, ...], list[Meter]] = {}
         self._meter_of: _WeakMap[Meter] = _WeakMap()  # by loader
         self._epochs: _WeakMap[LoaderPass] = _WeakMap()  # by iterator
-        self._samplers: dict[str, StageSampler] = {}
+        self._timers: dict[str, BatchTimer] = {}
+        self._sampler = Sampler(self._control, self._worker_key, self._control.report)
         self._backward_passes, self._early_stop = BackwardPasses(), None
         if self._control.options.steps and not self._is_racing():
             self._early_stop = EarlyStop(
@@ -114,25 +121,35 @@ class Recorder:
         function_loader.install(self._control.options.loader, self._places.add)
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
+        for library in ("numpy", "torch"):  # other programs of the job, such as a launcher's helpers, get no thread
+            self._imports.when_imported(library, lambda _: self._safely(self._start_sampler))
         os.register_at_fork(after_in_child=self._after_fork)
-        atexit.register(self._publish_steps)
+        atexit.register(self.flush)
         self._start_stopper()
 
     def stop(self) -> None:
-        self._publish_steps()
+        self.flush()
         self._is_on = False
         self._imports.close()
         self._files.remove()
         with suppress(AttributeError):  # a library has already removed a patch
             self._patches.undo()
         self._reset()
-        atexit.unregister(self._publish_steps)
+        atexit.unregister(self.flush)
 
     def _start_stopper(self) -> None:
         if self._early_stop and self._whole_process:
             self._early_stop.stopper.start()
 
-    def _publish_steps(self) -> None:
+    def _start_sampler(self) -> None:
+        if (thread := self._sampler.start()) and self._early_stop:
+            self._early_stop.stopper.own_threads.add(thread)
+
+    def flush(self) -> None:
+        """Ends the sampling of stacks, and publishes all that is held back."""
+        self._sampler.stop()
+        for timer in list(self._timers.values()):
+            self._safely(timer.publish)
         for meter in self._all_meters():
             self._safely(meter.publish_steps)
 
@@ -144,10 +161,13 @@ class Recorder:
 
     def _after_fork(self) -> None:
         # The parent's state is kept alive, since a forked child must not free its CUDA events.
-        self._inherited += [self._meters, self._epochs, self._early_stop, self._backward_passes]
-        self._inside.meter = None
+        self._inherited += [self._meters, self._epochs, self._early_stop, self._backward_passes, self._sampler]
+        self._inside.meter, self._inside.fetching, parents = None, False, self._sampler
+        parents.release()
         self._reset()
         self._start_stopper()
+        if parents.thread:
+            self._safely(self._start_sampler)
 
     def _safely(self, action: Callable[..., T], *args: Any) -> T | None:
         if not self._is_on:
@@ -231,6 +251,8 @@ class Recorder:
         if early_stop:
             self._safely(early_stop.before_batch, epoch)
         self._inside.key, self._inside.meter = meter.key, meter
+        loading, thread = self._sampler.loading, threading.get_ident()
+        loading[thread] = meter.key, Role.NEXT if meter.totals.batches else None
         try:
             batch = original(iterator)
             self._safely(meter.arrive, epoch, batch)
@@ -238,37 +260,53 @@ class Recorder:
             self._inside.key = None
             self._safely(meter.exhaust, epoch)
             self._interrupt_steps(meter)
+            if not meter.facts.trains:
+                self._sampler.loop.interrupt(is_save=False)
             if early_stop:
                 self._safely(early_stop.after_epoch, epoch)
             raise
         finally:
             self._inside.key = self._inside.meter = None
+            loading.pop(thread, None)
+        if meter.facts.on_gpu:
+            self._safely(self._sampler.loop.batch_arrived)
         if not meter.facts.grad_enabled:
             self._interrupt_steps(meter)
+            if not meter.facts.trains:
+                self._sampler.loop.interrupt(is_save=False)
         if early_stop:
             self._safely(early_stop.after_batch, epoch)
         return batch
 
     def _fetch(self, original: AnyCallable, fetcher: Any, /, *args: Any) -> Any:
         key = None if self._is_racing() else self._inside.key or self._worker_key()
-        stopwatch = self._safely(self._begin_batch, key, fetcher) if key and not Stopwatch.is_running else None
-        if not stopwatch:
+        timer = self._safely(self._timer, key) if key and not self._inside.fetching else None
+        if not (key and timer):
             return original(fetcher, *args)
+        loading, thread, batch = self._sampler.loading, threading.get_ident(), None
+        before, self._inside.fetching = loading.pop(thread, None), True
+        loading[thread] = key, self._safely(timer.begin, fetcher)
         try:
             batch = original(fetcher, *args)
         finally:
-            stopwatch.stop()
-        self._safely(lambda: self._samplers[key or ""].add(stopwatch))
+            loading[thread], self._inside.fetching = (key, None), False
+            self._safely(timer.end, fetcher, args[0], batch)
+            loading.update({thread: before}) if before else loading.pop(thread)
         return batch
 
     def _backward(self, original: AnyCallable, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._inside.key or self._is_racing()):
-            self._safely(self._note_backward, outputs)
-        return original(outputs, *args, **kwargs)
+        is_pass = not (self._inside.key or self._is_racing()) and self._safely(self._note_backward, outputs)
+        result = original(outputs, *args, **kwargs)
+        if is_pass and self._backward_passes.cuda_stream is not None:
+            self._safely(self._sampler.loop.after_backward, self._backward_passes.cuda_stream)
+        return result
 
     def _replay(self, original: AnyCallable, graph: Any, /) -> Any:
-        self._safely(self._note_pass, None)
-        return original(graph)
+        is_pass = self._safely(self._note_pass, None)
+        result = original(graph)
+        if is_pass:
+            self._safely(self._sampler.loop.after_backward, self._backward_passes.cuda_stream)
+        return result
 
     def _copy(self, original: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
         meter = self._inside.meter
@@ -288,6 +326,7 @@ class Recorder:
             return
         if op.is_save:
             self._interrupt_steps()
+            self._sampler.loop.interrupt(is_save=True)
         if early_stop:
             inside.guarding = True
             try:
@@ -297,21 +336,24 @@ class Recorder:
 
     # What the wrappers record
 
-    def _note_backward(self, outputs: Any) -> None:
+    def _note_backward(self, outputs: Any) -> bool:
         loss = outputs[0] if outputs else None
         is_traced = type(loss).__name__ in ("FakeTensor", "FunctionalTensor")  # torch.compile is only tracing
-        if loss is not None and hasattr(loss, "device") and not is_traced:
-            self._note_pass(loss.device)
+        return loss is not None and hasattr(loss, "device") and not is_traced and self._note_pass(loss.device)
 
-    def _note_pass(self, device: Any) -> None:
+    def _note_pass(self, device: Any) -> bool:
+        """Returns whether it counts as a pass."""
         torch = sys.modules["torch"]
         if torch._C._current_graph_task_id() >= 0:  # within another pass, as with activation checkpointing
-            return
+            return False
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # captured, and not yet run
-            return
+            return False
         self._backward_passes.add(device)
+        self._control.set(Flag.BATCHES)
+        self._sampler.loop.before_backward()
         if self._early_stop:
             self._early_stop.before_backward()
+        return True
 
     def _interrupt_steps(self, other_than: Meter | None = None) -> None:
         for meter in self._all_meters():
@@ -352,6 +394,8 @@ class Recorder:
         return free[0]
 
     def _open(self, meter: Meter, loader: Any, iterator: Any, began: Any) -> Any:
+        self._control.set(Flag.BATCHES)
+        self._start_sampler()
         epoch = meter.open(loader, (meter.clock, began, meter.clock.mark()))
         try:  # patch the iterator's class instead of wrapping the iterator, since frameworks check its type
             self._epochs.set(iterator, epoch)
@@ -367,11 +411,13 @@ class Recorder:
         """The key of the loader whose worker this process is."""
         return _process_config().get(self._folder)
 
-    def _begin_batch(self, key: str, fetcher: Any) -> Stopwatch | None:
-        if key not in self._samplers:
+    def _timer(self, key: str) -> BatchTimer:
+        if key not in self._timers:
             worker = sys.modules["torch"].utils.data.get_worker_info()
-            self._samplers[key] = StageSampler(self._folder / f"{key}.{worker.id if worker else 'main'}.stages")
-        return self._samplers[key].begin(fetcher)
+            timer = self._timers[key] = BatchTimer(self._folder / f"{key}.{worker.id if worker else 'main'}.times")
+            self._sampler.age_s += timer.times.wall_s  # a restarted worker need not be sampled as often
+            self._start_sampler()
+        return self._timers[key]
 
 
 class _Iterator:

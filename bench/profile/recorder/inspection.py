@@ -22,6 +22,7 @@ from loaderbench.timing import counting
 _RACED = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 _STANDARD_LIBRARY, _OURS = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1])
 _MOST_OBJECTS, _MOST_ITEMS = 3000, 16  # that are looked at: in a search of the dataset's code, and in each container
+_MOST_FILES = 200
 _known_sources: dict[str, tuple[tuple[str, SettingSource], ...]] = {}
 
 
@@ -47,10 +48,10 @@ def call_site(loader: Any = None) -> CallSite:
         file = frame.f_code.co_filename
         if file.startswith(_OURS):
             continue
-        callers.append(Caller(frame, place(file, line) if _is_user_code(file) else None))
+        callers.append(Caller(frame, place(file, line) if is_user_code(file) else None))
         if frame.f_code.co_name == "__init__" and not own and _is_data_loader(local_variables(frame).get("self")):
             continue
-        if _is_user_code(file):
+        if is_user_code(file):
             own.append(place(file, line))
         elif not own and frame.f_code.co_name != "wrapper":  # Lightning puts one around every constructor
             libraries.append((callers[-1].package, f"{file}:{line}"))
@@ -81,17 +82,17 @@ def place(file: str, line: int) -> str:
 def calling_line() -> tuple[str, int] | None:
     """The innermost line of the script's own that is running."""
     lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
-    return next((each for each in lines if _is_user_code(each[0])), None)
+    return next((each for each in lines if is_user_code(each[0])), None)
 
 
 def is_called_by_library() -> bool:
     """Whether the nearest caller outside the standard library is an installed package, and not the script."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers = (file for file in files if _is_user_code(file) or ("-packages" in file and not file.startswith(_OURS)))
-    return not _is_user_code(next(callers, ""))
+    callers = (file for file in files if is_user_code(file) or ("-packages" in file and not file.startswith(_OURS)))
+    return not is_user_code(next(callers, ""))
 
 
-def _is_user_code(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     return not ("-packages" in file or file.startswith((_STANDARD_LIBRARY, _OURS, "<frozen")))
 
 
@@ -154,15 +155,26 @@ def sampler_order(loader: Any) -> object:
 
 def describe(loader: Any, facts: LoaderFacts) -> None:
     """Fills in `facts`. It is called on the first batch, by when the script has set up its ranks and threads."""
-    torch, distributed = sys.modules.get("torch"), sys.modules.get("torch.distributed")
-    has_group = distributed and distributed.is_available() and distributed.is_initialized()
-    facts.rank = int(distributed.get_rank() if distributed and has_group else os.environ.get("RANK", 0))
+    torch, facts.rank, facts.own_files = sys.modules.get("torch"), rank(), _own_files()
     facts.in_background = threading.current_thread() is not threading.main_thread()
     facts.grad_enabled = is_grad_enabled()
     facts.torch_threads = torch.get_num_threads() if torch else 1
     facts.settings = settings_of(loader)
     if facts.settings:
         _describe_data_loader(unwrapped(loader), facts)
+
+
+def rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    has_group = distributed and distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_rank() if distributed and has_group else os.environ.get("RANK", 0))
+
+
+def _own_files() -> list[str]:
+    # `object.__getattribute__` does not trigger the import of a lazy module.
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    files = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+    return [file for file in files if isinstance(file, str) and is_user_code(file)][:_MOST_FILES]
 
 
 def _describe_data_loader(loader: Any, facts: LoaderFacts) -> None:
@@ -229,7 +241,7 @@ def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
 def _has_own_set_epoch(dataset: Any) -> bool:
     """A library's `set_epoch` does not count, since those share the epoch with their workers."""
     code = getattr(getattr(type(dataset), "set_epoch", None), "__code__", None)
-    return code is not None and _is_user_code(code.co_filename)
+    return code is not None and is_user_code(code.co_filename)
 
 
 def _shared_generator(loader: Any) -> str | None:

@@ -88,7 +88,7 @@ class BackwardPasses:
     def __init__(self) -> None:
         self.count = 0
         self.untimed_device: str | None = None
-        self._stream: Any = None
+        self.cuda_stream: Any = None  # on which they ran
 
     def add(self, device: Any) -> None:
         """`device` is the loss's, or None for a CUDA graph, which runs on the current one."""
@@ -96,7 +96,7 @@ class BackwardPasses:
         if self.count > 8 and self.count.bit_count() > 1:  # asking for the stream is slow, so only at powers of two
             return
         if device is None or device.type == "cuda":
-            self._stream = sys.modules["torch"].cuda.current_stream(device)
+            self.cuda_stream = sys.modules["torch"].cuda.current_stream(device)
         elif device.type not in ("cpu", "meta"):
             self.untimed_device = device.type
 
@@ -111,8 +111,8 @@ class BackwardPasses:
         An event on any other GPU would create a CUDA context there, which takes memory.
         """
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        if self._stream is not None or not (cuda and cuda.is_initialized()):
-            return self._stream
+        if self.cuda_stream is not None or not (cuda and cuda.is_initialized()):
+            return self.cuda_stream
         used = [cuda.memory_allocated(device) for device in range(cuda.device_count())]
         return cuda.current_stream(used.index(max(used))) if any(used) else None
 

@@ -19,11 +19,12 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import psutil
 
 from loaderbench import processes
-from loaderbench.cores import CoreTimes, usable_cores, usable_memory
+from loaderbench.cores import CoreShares, CoreTimes, usable_cores, usable_memory
 from loaderbench.errors import UsageError
 from loaderbench.profile.fields import JobResources, TimelineSpan
 from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import Control, HostTimes, LoaderFacts, RecorderOptions, StepRecord, Totals
+from loaderbench.profile.session.samples import JobSamples
 
 if TYPE_CHECKING:  # it needs SciPy
     from loaderbench.profile.session.race import RaceResult
@@ -41,9 +42,10 @@ class Session:
     """What the recorders have written, what their processes use, and how the job ended. It holds no sentences."""
 
     def __init__(self, folder: Path, options: RecorderOptions) -> None:
-        self.folder, self.options, self._began = folder, options, time.monotonic()
+        self.folder, self.options, self.began = folder, options, time.monotonic()
         self.recordings: dict[str, LoaderRecording] = {}  # by key
-        self.monitor = ResourceMonitor(self._began)
+        self.samples = self._ended_samples = JobSamples(folder)  # `finish` adds those of running processes
+        self.monitor = ResourceMonitor(self.began)
         self.has_dropped_loaders = False  # there were more than MOST_LOADERS
         self.read_error: str | None = None
         # How `--steps` or `--try` went:
@@ -68,10 +70,28 @@ class Session:
         """Never raises, so that the job goes on."""
         try:
             self.read_recordings()
+            self._ended_samples.collect_ended(self._ranks())
             self.monitor.update(self.recordings.values(), self.batches)
         except Exception as error:
             log.debug("", exc_info=error)
             self.read_error = str(error)
+
+    def finish(self) -> None:
+        """Reads all that there is, since no further step will come."""
+        self.update()
+        self.samples = self._ended_samples.with_running(self._ranks())
+        for recording in self.recordings.values():
+            recording.finish()
+
+    def add_loop_loader(self, facts: LoaderFacts, steps: int) -> None:
+        """For a loop whose batches come from no loader that has a meter. Only its stack samples have its times."""
+        path = self.folder / f"{facts.pid}-loop.loader"
+        channel.StepRing(path.with_suffix(".ring"), create=True).put_totals(Totals(epochs=1, batches=steps))
+        channel.write(path, facts)
+        self.read_recordings()
+
+    def _ranks(self) -> set[int]:
+        return {int(key.partition("-")[0]) for key in self.recordings}
 
     def update_until(self, done: threading.Event) -> None:
         while not done.wait(POLL_S):
@@ -82,7 +102,7 @@ class Session:
             if path.stem in self.recordings:
                 continue
             if len(self.recordings) < MOST_LOADERS:
-                self.recordings[path.stem] = LoaderRecording(path, self._began)
+                self.recordings[path.stem] = LoaderRecording(path, self.began)
             else:
                 self.has_dropped_loaders = True
                 path.with_suffix(".ring").unlink(missing_ok=True)
@@ -163,18 +183,19 @@ class LoaderRecording:
     def facts(self) -> LoaderFacts:
         return LoaderFacts(**channel.read(self._path))
 
-    def stages(self) -> dict[str, channel.StageTimes]:
+    def load_times(self) -> dict[str, channel.LoadTimes]:
         """By the worker's number, or `main`."""
-        files = sorted(self._path.parent.glob(f"{self.key}.*.stages"))
-        return {file.suffixes[0][1:]: stages for file in files if (stages := channel.get_stages(file))}
+        files = sorted(self._path.parent.glob(f"{self.key}.*.times"))
+        found = {file.suffixes[0][1:]: channel.get_in_place(file, channel.LoadTimes) for file in files}
+        return {worker: times for worker, times in found.items() if times}
 
     def load_shares(self) -> tuple[float | None, float | None]:
         """The shares of the loading time spent computing, and waiting for a core."""
-        stages = self.stages().values()
-        if not (loading_s := sum(sum(each.seconds.values()) for each in stages)):
+        workers = self.load_times().values()
+        if not (loading_s := sum(each.wall_s for each in workers)):
             return None, None
-        cpu = min(1.0, sum(each.cpu_s for each in stages) / loading_s)
-        return cpu, min(1 - cpu, sum(each.queued_s for each in stages) / loading_s)
+        cpu = min(1.0, sum(each.cpu_s for each in workers) / loading_s)
+        return cpu, min(1 - cpu, sum(each.queued_s for each in workers) / loading_s)
 
     def latest(self) -> list[StepRecord]:
         return [*self._head, *self.recent][-3:]
@@ -325,7 +346,7 @@ class ResourceMonitor:
         self._last_job: tuple[set[int], float, float] | None = None  # the ranks' pids, the time, and the CPU seconds
         self._last_host: tuple[CoreTimes, float] | None = None  # with the CPU seconds of our whole process tree
         self._busy: deque[float] = deque(maxlen=1000)
-        self._shares: deque[tuple[float, float]] = deque(maxlen=1000)  # of the cores: other programs', and idle
+        self._shares: deque[CoreShares] = deque(maxlen=1000)
 
     def update(self, recordings: Collection[LoaderRecording], batches: int) -> None:
         """Takes a reading if one is due. The cores count only if the job's number of `batches` has risen."""
@@ -348,8 +369,8 @@ class ResourceMonitor:
         """Reads the workers' memory, and returns their processes."""
         workers = set()
         for recording in recordings:
-            for worker, stages in recording.stages().items():
-                for process in processes.find({stages.pid} - ranks):
+            for worker, times in recording.load_times().items():
+                for process in processes.find({times.pid} - ranks):
                     workers.add(process)
                     if mb := _private_mb(process):
                         self.memory[recording.key][worker].add(process.pid, now - self._began, mb)
@@ -380,10 +401,9 @@ class ResourceMonitor:
 
     def _read_host_cores(self, has_loaded: bool) -> None:
         cores, own_s = CoreTimes.now(), processes.cpu_seconds(processes.tree())
-        if self._last_host and has_loaded and (total := cores.total - self._last_host[0].total) > 0:
-            idle = (cores.idle - self._last_host[0].idle) / total
-            self._shares.append((max(0.0, 1 - idle - (own_s - self._last_host[1]) / total), idle))
-            others, idles = zip(*self._shares, strict=True)
+        if self._last_host and has_loaded and cores.total > self._last_host[0].total:
+            self._shares.append(cores.shares_since(self._last_host[0], own_s - self._last_host[1]))
+            _, others, idles = zip(*self._shares, strict=True)
             self.resources.others_share, self.resources.idle_share = statistics.median(others), statistics.median(idles)
         self._last_host = cores, own_s
 

@@ -1,0 +1,237 @@
+"""A thread that samples the stacks of its process, and adds up the seconds for each line. No signal is involved."""
+
+import _thread
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter, sleep
+
+from loaderbench.profile.recorder import channel, probe, stacks, stages
+from loaderbench.profile.recorder.channel import Control, Flag, Kind, ProcessSamples, Role, Site
+from loaderbench.profile.recorder.loop import TrainingLoop, called_in_loops
+from loaderbench.profile.recorder.sites import site_of
+from loaderbench.profile.recorder.stacks import Stack
+
+# The period grows as the square root of the time sampled, and up to tenfold while the samples find nothing to blame.
+_FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _LONGEST_PERIOD_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 0.05, 3
+_SWITCH_S = 0.0002  # with Python's 5 ms, all samples would land where the GIL is released
+_LEAD_S = 0.007  # before a sample, the switch interval is lowered
+_MOST_SITES = 2000
+_HOOKS = ("_iter", "_next", "_fetch")
+_BLOCKING_CALLS = ("sleep", "read", "readinto", "readline", "pread", "recv", "recv_into", "open", "stat", "select")
+# The packages whose threads and processes run a loader's functions, and the calls with which a script's own hand on.
+_POOLS = ("multiprocessing.pool", "concurrent.futures", "grain", "torchdata", "tensorflow", "spdl", "nvidia", "joblib")
+_HANDS_ON = frozenset(("put", "put_nowait", "appendleft", "send", "notify", "notify_all"))
+
+
+class Sampler:
+    """The hooks tell it which threads are loading, through `loading`. `on_error` gets any exception of its thread."""
+
+    def __init__(self, control: Control, worker_key: Callable[[], str | None], on_error: Callable[[Exception], None]):
+        self.loading: dict[int, tuple[str, Role | None]] = {}  # by thread: the loader's key, and None to skip it
+        self.loop = TrainingLoop()
+        self.thread: int | None = None
+        self.age_s = 0.0  # for which there was something to sample
+        self._control, self._worker_key, self._on_error = control, worker_key, on_error
+        self._path = control.folder / f"{os.getpid()}-{time.time_ns()}.samples"
+        self._sites: channel.SiteSums = {}
+        self._transforms: dict[str, set[str]] = {}  # by key
+        self._states = _ThreadStates()
+        self._switch_s: float | None = None  # the script's own interval, while ours is in force
+        self._is_wanted, self._is_changed, self._has_finalizer = True, False, False
+        self._found_share, self._cpu_s, self._running = 0.3, 0.0, _thread.allocate_lock()
+
+    def start(self) -> int | None:
+        """Returns its thread's id, if it has one."""
+        if self.thread is None and not self._is_over() and self._running.acquire(blocking=False):
+            try:  # hidden from `threading`, since some scripts join every thread
+                self.thread = _thread.start_new_thread(self._run, ())
+            except RuntimeError:  # the process may have no more threads, or is exiting
+                self._is_wanted = False
+                self._running.release()
+        return self.thread
+
+    def stop(self) -> None:
+        """Returns once all samples are published."""
+        self._is_wanted = False
+        if self._running.acquire(timeout=1):
+            self._running.release()
+
+    def release(self) -> None:
+        """Undoes its changes to the process. A forked child calls it too, since it has them without the thread."""
+        self._restore_switching()
+        self._states.close()
+
+    def _is_over(self) -> bool:
+        return not self._is_wanted or self._control.is_set(Flag.STOP_WANTED) or self._control.is_set(Flag.STOPPING)
+
+    def _run(self) -> None:
+        try:
+            probe.python_threads.add(threading.get_native_id())
+            due = published = perf_counter()
+            phase = 0.0
+            while not self._is_over():
+                # The times are fixed in advance, and a sample stands for all those that passed as it waited for the
+                # GIL. So C code that holds the GIL gets neither more nor less than its share.
+                period_s = self._period_s()
+                phase = (phase + stages.GOLDEN_RATIO) % 1
+                due += period_s * (0.5 + phase)
+                self._sleep_until(due)
+                late = max(0, int((perf_counter() - due) / period_s))
+                due += late * period_s
+                self._sample((1 + late) * period_s)
+                if due > published + min(0.1 + self.age_s / 10, 5):
+                    published = due
+                    self._publish()
+            self._publish()
+        except Exception as error:
+            self._on_error(error)
+        finally:
+            self.release()
+            self._running.release()
+
+    def _period_s(self) -> float:
+        first_s = _FIRST_PERIOD_IF_STOPPED_S if self._control.options.steps else _FIRST_PERIOD_S
+        period_s = first_s * (1 + 3 * self.age_s / _DOUBLED_AFTER_S) ** 0.5 / min(1, max(0.1, 5 * self._found_share))
+        return float(min(period_s, _LONGEST_PERIOD_S))
+
+    def _sleep_until(self, due: float) -> None:
+        if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
+            self._restore_switching()
+            sleep(early_s)
+        if self._switch_s is None:
+            self._switch_s = sys.getswitchinterval()
+            sys.setswitchinterval(min(self._switch_s, _SWITCH_S))
+        sleep(max(0.0, due - perf_counter()))
+
+    def _restore_switching(self) -> None:
+        if self._switch_s is not None and abs(sys.getswitchinterval() - _SWITCH_S) < 2e-6:  # or the script has set it
+            sys.setswitchinterval(self._switch_s + 5e-7)  # Python rounds it down to microseconds
+        self._switch_s = None
+
+    def _sample(self, seconds: float) -> None:
+        cpu_s, self._cpu_s = self._cpu_s, time.process_time()
+        is_process_busy, loading, loop = self._cpu_s - cpu_s > 0.6 * seconds, dict(self.loading), self.loop
+        has_found, has_begun = False, self._control.is_set(Flag.BATCHES)
+        for thread, (stack, transforms) in self._copy_stacks(loading).items():
+
+            def kind(thread: int = thread, stack: Stack = stack) -> Kind:
+                if self._states.is_running(thread, stack):
+                    return Kind.CPU
+                return Kind.DELEGATED if is_process_busy and _may_delegate(stack) else Kind.WAITING
+
+            key, role = loading.get(thread, ("", None))
+            is_loop = thread == loop.thread and (loop.times.passes or stack[0].function.package != "multiprocessing")
+            if has_begun and not (key or is_loop) and _is_producer(stack):
+                key, role = self._worker_key() or "", Role.PRODUCER
+            if role:
+                beneath = stack if role == Role.PRODUCER else _beneath_hooks(stack)
+                stage = next(iter(transforms), None) or stages.stage_of(beneath)
+                if site := site_of(stacks.without_ours(beneath), role, kind(), key, stage):
+                    self._add(site, seconds)
+                    self._transforms.setdefault(key, set()).update(transforms)
+                    has_found |= not site.is_handover or role == Role.NEXT
+            if is_loop and loop.times.passes:
+                has_found |= loop.sample(stacks.without_ours(stack), bool(_beneath_hooks(stack)), kind, seconds)
+            elif is_loop and not has_begun:
+                for site in called_in_loops(stack):
+                    self._add(site, seconds)
+        for site, spent, samples in loop.take_finished():
+            self._add(site, spent, samples)
+        self._found_share += (has_found - self._found_share) * min(1.0, seconds / 0.25)
+        self.age_s += seconds * (has_found or loop.times.steps > 0)
+
+    def _copy_stacks(self, loading: dict[int, tuple[str, Role | None]]) -> dict[int, tuple[Stack, list[str]]]:
+        """Each thread's stack, and the names in its running Compose. The frames themselves are dropped at once."""
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection within `_current_frames` can deadlock Python 3.11
+        try:
+            frames = sys._current_frames()
+        finally:
+            if was_collecting:
+                gc.enable()
+        del frames[_thread.get_ident()]
+        copies = {thread: stacks.copy_stack(frame) for thread, frame in frames.items()}
+        names = {thread: stages.transforms_in(frames[thread]) for thread in loading.keys() & frames.keys()}
+        return {thread: (stack, names.get(thread, [])) for thread, stack in copies.items() if stack}
+
+    def _add(self, site: Site, seconds: float, samples: int = 1) -> None:
+        if site not in self._sites and len(self._sites) >= _MOST_SITES:
+            site = site._replace(leaf="", entry="", stage="")
+            if site not in self._sites and len(self._sites) >= 2 * _MOST_SITES:
+                site = Site(site.role, site.key)
+        channel.add_samples(self._sites, site, seconds, samples)
+        self._is_changed = True
+        if not self._has_finalizer and (util := sys.modules.get("multiprocessing.util")) and hasattr(util, "Finalize"):
+            self._has_finalizer = True
+            util.Finalize(None, self.stop, exitpriority=0)  # multiprocessing's children run no exit hooks
+
+    def _publish(self) -> None:
+        if self._is_changed:
+            self._is_changed = False
+            sites = [(site, *sums) for site, sums in self._sites.items()]
+            transforms = {key: sorted(names)[: stages.MOST_STAGES] for key, names in self._transforms.items()}
+            samples = ProcessSamples(os.getpid(), os.getppid(), sites, transforms, vars(self.loop.times))
+            channel.put_in_place(self._path, samples)
+
+
+def _beneath_hooks(stack: Stack) -> Stack:
+    """The frames that the recorder's outermost wrapper of a loader has called."""
+    wrappers = (n for n, frame in enumerate(stack) if frame.function.is_ours and frame.function.code.co_name in _HOOKS)
+    return stack[next(wrappers, len(stack)) :]
+
+
+def _is_producer(stack: Stack) -> bool:
+    """Whether this thread runs the user's code for another thread or process, unlike a heartbeat or a logger."""
+    roots = [frame.function for frame in stacks.without_ours(stack)[:4]]
+    if stacks.innermost_own(stack) is None or any(each.module.startswith("torch.utils.data") for each in roots):
+        return False
+    return any(each.module.startswith(_POOLS) or not _HANDS_ON.isdisjoint(each.code.co_names) for each in roots)
+
+
+def _may_delegate(stack: Stack) -> bool:
+    """Whether a blocked thread may be waiting for a library's native threads, as a tokeniser's caller does."""
+    top = stack[-1]
+    if top.function.package in sys.stdlib_module_names and not top.function.is_users:
+        return False
+    return top.callee.rpartition(".")[2] not in _BLOCKING_CALLS and not stacks.is_handover(top, False)
+
+
+class _ThreadStates:
+    """The kernel's view of the threads. The files stay open, since each system call costs a handover of the GIL."""
+
+    def __init__(self) -> None:
+        self._files: dict[int, int] = {}  # by the thread's id in the kernel
+
+    def is_running(self, thread: int, stack: Stack) -> bool:
+        """Reading releases the GIL, so a thread that only waited for that counts as running."""
+        known = threading._active.get(thread)  # type: ignore[attr-defined]
+        # In a forked child, the main thread still has its parent's id.
+        native = os.getpid() if known is threading.main_thread() else getattr(known, "native_id", None)
+        with suppress(OSError):
+            if native and native not in self._files:
+                if len(self._files) >= 16:
+                    self.close()
+                self._files[native] = os.open(f"/proc/self/task/{native}/stat", os.O_RDONLY)
+            if native:
+                state = os.pread(self._files[native], 64, 0).rpartition(b") ")[2][:1]
+                return state == b"R" or (state == b"S" and _is_interpreting(stack))
+        return not _may_block(stack)  # not Linux, or a thread that Python did not start
+
+    def close(self) -> None:
+        while self._files:
+            with suppress(OSError):
+                os.close(self._files.popitem()[1])
+
+
+def _is_interpreting(stack: Stack) -> bool:
+    """Whether it stands where only Python itself can stop it: it is then waiting for a third thread's GIL."""
+    return stack[-1].opname.startswith(("RESUME", "JUMP", "POP_JUMP"))
+
+
+def _may_block(stack: Stack) -> bool:
+    return stack[-1].callee.rpartition(".")[2] in _BLOCKING_CALLS or stacks.is_handover(stack[-1], False)
