@@ -13,7 +13,7 @@ JOB_V2, JOB_V1 = "system.slice/slurmstepd.scope/job_7", "slurm/uid_1/job_7"
 
 @pytest.fixture
 def limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(cores, "_PROCESS", tmp_path)
+    monkeypatch.setattr("loaderbench.cgroups._PROCESS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=512 * GB, available=400 * GB))
 

@@ -1,7 +1,7 @@
 """`Profile`, whose fields are those of profile.json and keep their names. None stands for what is not known."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loaderbench.profile.recorder.channel import DataLoaderArgs
 
@@ -186,6 +186,25 @@ class Advice:
     gain: float
     low: float | None
     high: float | None
+    kind: str = "setting"  # or pipeline, if it takes `--apply` or fix.py
+    changes_data: bool = False
+    pixel_difference: float | None = None  # the mean against the script's own pictures, in 255ths
+    memory_mb: float | None = None  # that it keeps
+    kept_share: float | None = None  # of the dataset, which is all that fits
+    instruction: str = ""  # `change` with where to make it, as a sentence without its full stop
+    from_second_epoch: bool = False
+    effects: list[str] = field(default_factory=list)  # sentences on what else it changes, and what it does not
+    plan: dict[str, Any] | None = None  # for `--apply`
+
+
+@dataclass(frozen=True)
+class AppliedAdvice:
+    """What `--apply` did. `gain` is over the script's speed in the race, and so not from paired rounds."""
+
+    change: str
+    promised: float
+    gain: float | None  # None if the job ended too soon
+    messages: list[str]  # on what was given up as the job ran
 
 
 @dataclass(frozen=True)
@@ -205,6 +224,8 @@ class RaceSummary:
     includes_epoch_starts: bool
     tried: list[Attempt]
     cut_short: str | None  # why the race did not finish
+    batches_per_s: float | None = None  # of the script as it is
+    declined: list[str] = field(default_factory=list)  # sentences on the fixes that were not safe
 
 
 @dataclass(frozen=True)
@@ -226,6 +247,13 @@ class Profile:
     files: JobFiles | None = None  # only under those two
     step_lines: list[SlowLine] = field(default_factory=list)  # outside forward, backward and the optimiser
     loop_functions: list[LoopFunction] = field(default_factory=list)  # slowest first
+    set_apart: list[Advice] = field(default_factory=list)  # changes the data, where no other advice would precede it
+    applied: AppliedAdvice | None = None
+
+    @property
+    def offered(self) -> list[Advice]:
+        """What `--apply DIR:N` counts."""
+        return [*self.advice, *self.set_apart]
 
     @property
     def training(self) -> list[LoaderProfile]:

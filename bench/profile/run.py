@@ -9,6 +9,8 @@ from pathlib import Path
 from loaderbench.errors import UsageError
 from loaderbench.folders import new_dated_folder, timestamp
 from loaderbench.profile.fields import Profile
+from loaderbench.profile.fixes.handover import FIX_FILE, fix_source
+from loaderbench.profile.fixes.plan import Plan
 from loaderbench.profile.recorder.channel import Flag
 from loaderbench.profile.session.collector import POLL_S, Session
 from loaderbench.profile.session.command import Command, running
@@ -34,6 +36,16 @@ def result_folder(out: Path | None) -> Path:
 def backup_folder(out: Path) -> Path:
     """A new one for each run, since `out` may be used again."""
     return out / "replaced" / timestamp()
+
+
+def write_fix(profile: Profile, out: Path) -> None:
+    """A fix.py that is already there is set aside, since the user may have edited or written it."""
+    if profile.advice and (plans := [(each.change, Plan.of(each.plan)) for each in profile.offered if each.plan]):
+        file, source = out / FIX_FILE, fix_source(plans).encode()
+        if file.exists() and file.read_bytes() != source:
+            (earlier := backup_folder(out)).mkdir(parents=True, exist_ok=True)
+            file.rename(earlier / FIX_FILE)
+        file.write_bytes(source)
 
 
 def run_command(words: Sequence[str], session: Session) -> int:
@@ -75,6 +87,7 @@ def publish(
         profile = summary.summarise(session, command, status)
         show(answer.text(profile, out))
         answer.write_profile(profile, out)
+        write_fix(profile, out)
 
         from loaderbench.profile.analysis.page import write_page  # it takes seconds, so the answer comes first
 

@@ -26,9 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def error_with(workers, loader):
     replayer, present = Replayer(loader, None, None, SharedHandles()), LoaderSettings(0, None, False, False)
     assert not replayer.run(
-        asdict(present.with_workers(loader.num_workers, False)), 0.01, asdict(StepModel(0.001, 0))
+        present.with_workers(loader.num_workers, False).arguments, 0.01, asdict(StepModel(0.001, 0))
     ).error
-    run = replayer.run(asdict(present.with_workers(workers, False)), 0.01)
+    run = replayer.run(present.with_workers(workers, False).arguments, 0.01)
     assert run.different_samples == bool(run.error), run.error
     return run.error or ""
 

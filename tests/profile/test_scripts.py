@@ -12,7 +12,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from libraries import missing
-from loaderbench.profile.session.race import RaceResult, SettingsRace, _checked
+from loaderbench.profile.session.race import RaceResult, SettingsRace, Winner, _checked
 from loaderbench.results.statistics import Interval
 from profiling import TORCH, Slow, codes, contents, profile_of, script
 
@@ -36,7 +36,7 @@ def short_race(monkeypatch):
         more = race._baseline.with_workers(4, False)
         before, after = _checked(race._run(race._baseline)), _checked(race._run(more))
         gain = Interval(before.batch_s / after.batch_s)
-        return RaceResult(gain, [(more.changes_from(race._baseline), gain)], step_s=race._step.model.seconds)
+        return RaceResult(gain, [Winner(more.changes_from(race._baseline), gain)], step_s=race._step.model.seconds)
 
     monkeypatch.setattr("loaderbench.profile.session.shutdown._RUN_S", 0.1)
     monkeypatch.setattr(SettingsRace, "run", run)

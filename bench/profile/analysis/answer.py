@@ -1,18 +1,20 @@
 """Renders a `Profile` as the few lines of its answer, and as profile.json."""
 
 import math
+import shlex
 import signal
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
-from loaderbench.formatting import amount, counted, listed, printable, times
+from loaderbench.formatting import amount, counted, factor, listed, printable, times
 from loaderbench.profile.analysis import line_text
 from loaderbench.profile.fields import (
     LOOP,
     NOTABLE,
     WRONG_WITH_WORKERS,
     Advice,
+    AppliedAdvice,
     LoaderProfile,
     Profile,
     ProfileFinding,
@@ -44,7 +46,7 @@ def write_profile(profile: Profile, out: Path) -> None:
 
 def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
-    said = lines(profile)
+    said = [*lines(profile), *_how_to_apply(profile, out)]
     if profile.loaders:
         shown = " ".join(said)
         findings = sum(finding.figure not in shown for finding in open_findings(profile))
@@ -202,8 +204,11 @@ def _stages(loader: LoaderProfile) -> str:
 def _next_step(profile: Profile, loader: LoaderProfile) -> str:
     """What to do: the race's advice, or else why it has none, or else the first finding."""
     found, race = open_findings(profile), profile.race
+    if profile.applied:
+        return _applied(profile.applied)
     if profile.advice:
-        return _advice(profile.advice[0], loader, found)
+        declined = race.declined if race and not profile.advice[0].kept_share else []
+        return " ".join([_advice(profile.advice[0], loader, found), *declined])
     first = _first_finding(found, loader)
     if race and race.cut_short:
         return f"The race did not finish: {race.cut_short}. {_leader(race) or first}".rstrip()
@@ -211,7 +216,7 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
         return first  # it explains why no setting was faster
     if race and profile.bottleneck == "loader":
         return _none_faster(race, loader)
-    hint = "With --try, other settings are measured." * _is_worth_racing(profile, loader, found)
+    hint = "With --try, other settings and fixes are measured." * _is_worth_racing(profile, loader, found)
     said = " ".join(filter(None, [*profile.problems, first, hint]))
     if not said and profile.bottleneck == "loader" and loader.lines:
         return "Make that line cheaper, or run it in more processes beside the step."
@@ -219,14 +224,34 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
 
 
 def _advice(best: Advice, loader: LoaderProfile, found: list[ProfileFinding]) -> str:
-    where = "In TrainingArguments" if best.change.startswith("dataloader_") else f"At {best.created_at}"
-    when = " from the second epoch on" if "persistent_workers=True" in best.change else ""
+    when = " from the second epoch on" * best.from_second_epoch
     if (pause := loader.pause_share or 0) >= NOTABLE:
-        when += f", which is {1 / (pause + (1 - pause) / best.gain):.2f}× with its pauses"
-    said = [f"{where}, set {best.change}: training runs {gain_text(best)} as fast{when}."]
-    said += [NEW_RANDOM_STREAM] * ("persistent_workers" in best.change)
+        when += f", which is {factor(1 / (pause + (1 - pause) / best.gain))}× with its pauses"
+    said = [f"{best.instruction or best.change}: training runs {gain_text(best)} as fast{when}.", *best.effects]
     cautions = (each for each in found if each.code in (*WRONG_WITH_WORKERS, "shared_generator", "busy_host"))
     return " ".join([*said, *(f"{each.figure} {each.remedy}" for each in cautions)])
+
+
+def _how_to_apply(profile: Profile, out: Path) -> list[str]:
+    """The command for the first advice, and the other advice. The script's arguments may be secrets."""
+    said, folder = [], shlex.quote(str(out))
+    if not all(each.plan for each in profile.offered):
+        return []
+    if profile.advice:
+        how = "Use it with" if profile.advice[0].kind == "pipeline" else "Or with no edit"
+        said.append(f"{how}: loaderbench profile --apply {folder} -- {profile.command} …")
+    if profile.advice and profile.advice[0].kind == "pipeline":
+        said.append(f"Or put {out / 'fix.py'} beside the script, and add the line `import fix` after its imports.")
+    for number, each in list(enumerate(profile.offered, start=1))[bool(profile.advice) :]:
+        kind = f"Changing pixels by {each.pixel_difference:.1f} of 255" if each.changes_data else "Less to change"
+        said.append(f"{kind} (--apply {folder}:{number}): {each.change}, {gain_text(each)}.")
+    return said
+
+
+def _applied(applied: AppliedAdvice) -> str:
+    gain = f"ran {factor(applied.gain)}× as fast as in the profile" if applied.gain else "ended too soon to show a gain"
+    said = f"Applied: {applied.change}. Training {gain}, where {factor(applied.promised)}× was promised."
+    return " ".join([said, *applied.messages])
 
 
 def _first_finding(found: list[ProfileFinding], loader: LoaderProfile) -> str:
@@ -247,9 +272,16 @@ def _none_faster(race: RaceSummary, loader: LoaderProfile) -> str:
     # The ceiling follows from the share that the verdict gives, so that the two lines agree.
     share, waited = _race_share(race, loader), loader.wait_share or 0
     share = share if abs(share - waited) > _DISAGREEMENT else max(share, waited)
-    cheaper = f"Make {next(iter(loader.stages), 'loading')} cheaper"
-    ceiling = f"a loader that cost nothing would give up to {1 / max(1 - share, 1e-3):.2f}×"
-    return f"None of {counted(len(race.tried), 'other setting')} was clearly faster. {cheaper}: {ceiling}."
+    said = [f"None of {counted(len(race.tried), 'other setting')} was clearly faster.", *race.declined]
+    if not loader.lines:
+        return " ".join([*said, f"A loader that cost nothing would give up to {1 / max(1 - share, 1e-3):.2f}×."])
+    # Without workers its time adds to the step's. With them, they are done sooner, until the step sets the pace.
+    line = loader.lines[0]
+    saved = min(share, line.share) if loader.num_workers else share * line.share
+    ceiling = (
+        f"If {line.file}:{line.line} cost nothing, training would run up to {1 / max(1 - saved, 1e-3):.2f}× as fast."
+    )
+    return " ".join([*said, ceiling])
 
 
 def _is_worth_racing(profile: Profile, loader: LoaderProfile, found: list[ProfileFinding]) -> bool:

@@ -4,33 +4,28 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from loaderbench.profile.analysis import findings, job, lines, loop_waits
+from loaderbench.profile.analysis import advice, findings, job, lines, loop_waits
 from loaderbench.profile.analysis.facts import loading_facts, probes_of
 from loaderbench.profile.analysis.job import LoaderOnRank
 from loaderbench.profile.analysis.source import relative
 from loaderbench.profile.fields import (
-    NOTABLE,
     SCHEMA_VERSION,
-    Advice,
-    Attempt,
     JobFiles,
     LoaderProfile,
     Profile,
-    RaceSummary,
     WorkerProfile,
 )
 from loaderbench.profile.recorder.channel import Journal, LoaderFacts
 from loaderbench.profile.session.collector import LoaderRecording, Session, WorkerMemory
-from loaderbench.profile.session.race import LoaderSettings, RaceResult
-from loaderbench.profile.spelling import spelled
+from loaderbench.profile.session.command import title
 from loaderbench.results.grouping import group
 from loaderbench.storage.secrets import MASK, scrub
 from loaderbench.trial.memory_growth import fit_growth
 
 _MOST_FILES = 1000
-_SCRIPTS = (".py", ".sh", ".ipynb")
 # Shorter arguments are not masked: they would match ordinary words, and make most paths useless.
 _SHORTEST_IN_ERRORS, _SHORTEST_IN_PATHS = 6, 12
 
@@ -50,7 +45,7 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
     wait_share = job.wait_share(loaders)
     profile = Profile(
         SCHEMA_VERSION,
-        _title(command),
+        title(command),
         status,
         job.bottleneck(wait_share, loaders),
         wait_share,
@@ -64,10 +59,13 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
     )
     profile = _with_loop(profile, session, loaders[0] if loaders else [])
     if session.race:
-        profile = _with_race(profile, session.race, everyone[0].facts, command)
+        masked = partial(_masked, command=command, shortest=_SHORTEST_IN_ERRORS)
+        profile = advice.with_race(profile, session.race, loaders[0], session.options.memory_mb, masked)
+    if session.chosen and loaders:
+        profile = advice.with_applied(profile, session, loaders[0])
     worst = profile.worst if profile.bottleneck == "loader" else None
     if worst and job.is_only_slowed_by_others(worst, profile.resources):
-        profile = replace(profile, bottleneck=None, advice=[])
+        profile = replace(profile, bottleneck=None, advice=[], set_apart=[])
     return replace(profile, findings=findings.findings(profile, loaders, session.race))
 
 
@@ -165,29 +163,6 @@ def _worker(number: int, memory: WorkerMemory) -> WorkerProfile:
     return WorkerProfile(number, memory.peaks.points, max(fit_growth(each.points)[0] for each in memory.by_process))
 
 
-def _with_race(profile: Profile, result: RaceResult, facts: LoaderFacts, command: Sequence[str]) -> Profile:
-    baseline = LoaderSettings(**facts.settings or {})
-    advice = [
-        Advice(spelled(changes, facts).change, facts.created_at, gain.value, gain.low, gain.high)
-        for changes, gain in result.winners
-    ]
-    tried = []
-    for settings, gain in result.tried.items():
-        change = spelled(settings.changes_from(baseline), facts).change
-        if isinstance(gain, str):  # an error, which is the script's own unless the samples differed
-            error = relative(gain) if settings in result.wrong else _masked(gain, command, _SHORTEST_IN_ERRORS)
-            tried.append(Attempt(change, None, error))
-        elif settings != baseline:
-            tried.append(Attempt(change, gain, None))
-    most_gain = max(1.0, result.most_gain.high or result.most_gain.value, *(each.gain for each in advice))
-    loading_share = max(0.0, 1 - 1 / result.most_gain.value)
-    race = RaceSummary(1000 * result.step_s, most_gain, loading_share, result.knows_epoch, tried, result.cut_short)
-    # The race overrules the first steps, since it has also seen epochs start, and workers take cores from the step.
-    is_loader = advice or result.most_gain.verdict == "faster"
-    bottleneck = "loader" if is_loader else "model" if result.most_gain.value < 1 + NOTABLE else profile.bottleneck
-    return replace(profile, bottleneck=bottleneck, advice=advice, race=race)
-
-
 def _files(session: Session, command: Sequence[str]) -> JobFiles:
     entries, backups = Journal(session.folder).entries(), session.options.backups
     changed = (path for path, state in entries.items() if state in (Journal.OWN, Journal.CHANGED))
@@ -200,18 +175,6 @@ def _files(session: Session, command: Sequence[str]) -> JobFiles:
         backups=relative(backups) if backups and Path(backups).exists() else None,
         stopped_before=session.blocked_op and _masked(session.blocked_op, command, _SHORTEST_IN_PATHS),
     )
-
-
-def _title(command: Sequence[str]) -> str:
-    """The program and its script, such as `torchrun train.py`."""
-    if not command:
-        return ""
-    program = Path(command[0]).name
-    if program.startswith("python") and list(command[1:2]) == ["-m"]:
-        return " ".join([program, *command[1:3]])
-    # `Path.is_file` would raise for an argument that is too long for a path.
-    scripts = (word for word in command[1:] if word.endswith(_SCRIPTS) and os.path.isfile(word))  # noqa: PTH113
-    return " ".join([program, *[Path(script).name for script in scripts][:1]])
 
 
 def _masked_problem(problem: str, command: Sequence[str]) -> str:

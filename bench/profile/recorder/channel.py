@@ -8,6 +8,7 @@ KEY.WORKER.times          `LoadTimes` of one of its workers
 PID-TIME.samples          `ProcessSamples`: the stacks that were sampled in one process
 journal                   `Journal`: what the job did to files, under `--steps` and `--try`
 PID.status                `StopStatus` of a process, while the job is being stopped
+PID.applied, fix-messages what `--apply` has done, as `applying.py` describes
 N.request, N.PID.reply    one run of the race and its `TimedRun`; an empty request asks the process to clean up
 """
 
@@ -35,6 +36,8 @@ class RecorderOptions:
     race: bool = False
     loader: str | None = None  # FILE:LINE or FILE:FUNCTION of the training loader, if the user has named it
     backups: str | None = None  # the folder for copies of the files that the script replaces before it trains
+    memory_mb: float | None = None  # the most that a fix may keep, if the user has said so
+    plan: dict[str, Any] | None = None  # the fields of the `Plan` that `--apply` applies
 
 
 @dataclass

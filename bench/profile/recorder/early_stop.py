@@ -313,7 +313,7 @@ class Stopper:
                 self._end_workers()
                 if not request:
                     _finalize_multiprocessing()
-                reply: object = replayer.run(**request) if replayer and os.getpid() in request.pop("pids", ()) else {}
+                reply: object = replayer.answer(request) if replayer and os.getpid() in request.pop("pids", ()) else {}
                 channel.write(self._folder / f"{number}.{os.getpid()}.reply", reply)
                 number += 1
             self._end_workers()

@@ -55,7 +55,7 @@ def resolved(op: FileOp) -> FileOp | None:
     # Writing follows a symlink, while deleting and moving act on the link itself.
     path = os.path.realpath(op.path) if op.verb in (OVERWRITE, EDIT, APPEND, FILL) else _unfollowed(op.path)
     caches = tuple(os.path.join(os.path.realpath(os.environ[name]), "") for name in _CACHE_VARIABLES if os.getenv(name))
-    if path.startswith(("/proc/", "/sys/", *caches)) or any(part in path for part in _CACHES):
+    if path.startswith(("/proc/", "/sys/", "/memfd:", *caches)) or any(part in path for part in _CACHES):
         return None
     if op.verb in (DELETE, MOVE):
         return FileOp(op.verb, path, op.target and _unfollowed(op.target)) if os.path.lexists(path) else None

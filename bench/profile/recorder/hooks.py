@@ -14,7 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from loaderbench.profile.fixes.plan import Plan
 from loaderbench.profile.recorder import channel, function_loader, guard, inspection, setting_sources
+from loaderbench.profile.recorder.applying import Applier
 from loaderbench.profile.recorder.channel import FOLDER_VARIABLE, Control, Flag, LoaderFacts, Role
 from loaderbench.profile.recorder.early_stop import EarlyStop
 from loaderbench.profile.recorder.file_ops import FileHooks, FileOp
@@ -90,6 +92,7 @@ class Recorder:
         self._sites: _WeakMap[CallSite] = _WeakMap()  # by loader
         self._places: set[str] = set()  # at which loaders were made
         self._inherited: list[object] = []
+        self._applier = Applier(self._control, Plan.of(plan)) if (plan := self._control.options.plan) else None
         self._reset()
 
     def _reset(self) -> None:
@@ -119,6 +122,8 @@ class Recorder:
             self._when_there(target, partial(self._patches.wrap, around=around))
         self._files.install(self._patches, self._when_there)
         function_loader.install(self._control.options.loader, self._places.add)
+        if self._applier:
+            self._when_there(f"{self._applier.module}:__name__", self._applier.install)
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
         for library in ("numpy", "torch"):  # other programs of the job, such as a launcher's helpers, get no thread
@@ -237,6 +242,8 @@ class Recorder:
             iterator = original(loader, *args, **kwargs)
         finally:
             self._inside.key, config[self._folder] = before
+        if self._applier:
+            self._safely(self._applier.publish)
         if self._early_stop and hasattr(iterator, "_shutdown_workers"):
             self._safely(self._early_stop.stopper.iterators.add, iterator)
         watched = meter and self._safely(self._open, meter, loader, iterator, began)
@@ -351,6 +358,8 @@ class Recorder:
         self._backward_passes.add(device)
         self._control.set(Flag.BATCHES)
         self._sampler.loop.before_backward()
+        if self._applier:
+            self._applier.before_backward()
         if self._early_stop:
             self._early_stop.before_backward()
         return True

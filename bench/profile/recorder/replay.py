@@ -1,4 +1,4 @@
-"""One timed run of the race: a short epoch of the script's dataset with other settings, under an emulated step."""
+"""One timed run of the race: a short epoch of the script's dataset with some change, under an emulated step."""
 
 import gc
 import hashlib
@@ -11,15 +11,20 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from loaderbench.profile.fixes.plan import Fixes, Plan
 from loaderbench.profile.recorder import file_ops, guard, inspection
 from loaderbench.profile.recorder.channel import DataLoaderArgs, StepModel, TimedRun
 from loaderbench.profile.recorder.equivalence import DifferentSamples, Equivalence, SharedHandles
 from loaderbench.timing import counting
 
+if TYPE_CHECKING:  # it needs torch
+    from loaderbench.profile.fixes.audit import Audit
+
 _FEWEST_BATCHES, _FEWEST_PERIODS = 8, 4  # in a run. A period has a batch from each worker
 _TIMEOUT_S = 120  # for a batch: a dataset that was never meant for workers may hang in them
+_WARM_LOADERS = 5  # that are kept between runs, where workers take seconds to start
 _BLOCK = bytes(16384)  # hashing it is the unit of single-threaded work
 
 
@@ -41,9 +46,26 @@ class Replayer:
         self._fresh = self._endless_indices()
         self._equivalence = Equivalence(loader, self._clone, self._fresh, handles)
         self._step: _EmulatedStep | None = None
+        self._audit: Audit | None = None
+        self._warm: dict[str, tuple[Any, _Indices]] = {}  # by candidate
+
+    def answer(self, request: dict[str, Any]) -> object:
+        """The result of a timed run, or if that is asked for, the `Offer` of fixes."""
+        if "memory_mb" not in request:
+            return self.run(**request)
+        from loaderbench.profile.fixes.audit import Audit
+
+        self._audit = Audit(self._loader, self._fresh, request["memory_mb"])
+        return self._audit.offer()
 
     def run(
-        self, settings: DataLoaderArgs, seconds: float, step: dict[str, Any] | None = None, folder: str | None = None
+        self,
+        settings: DataLoaderArgs,
+        seconds: float,
+        step: dict[str, Any] | None = None,
+        folder: str | None = None,
+        fixes: dict[str, Any] | None = None,
+        kept_share: float = 1.0,
     ) -> TimedRun:
         """Checks that these settings give the same samples, and then times them.
 
@@ -52,6 +74,8 @@ class Replayer:
             seconds: About how long to time them.
             step: A `StepModel`'s fields, in the first run only.
             folder: The scratch folder, in the first run only. From then on, nothing else can be written.
+            fixes: The fields of `Fixes`, if there are any. They need an offer first.
+            kept_share: The part of the dataset that would fit into memory.
         """
         try:
             if folder:
@@ -60,8 +84,8 @@ class Replayer:
             if step:
                 self._step = _EmulatedStep(StepModel(**step), self._gpu)
             assert self._step
-            self._equivalence.check(settings["num_workers"])
-            batch_s = self._epoch(settings, seconds, self._step)
+            self._check(settings, fixes)
+            batch_s = self._timed(settings, fixes, kept_share, seconds, self._step)
             if step:
                 self._step.calibrate()
             return TimedRun(batch_s, self._step.alone(seconds / 2) if step else math.nan, bool(self._epoch_batches))
@@ -74,23 +98,67 @@ class Replayer:
                 would_write=text.endswith(guard.COULD_SPOIL),
             )
 
-    def _epoch(self, settings: DataLoaderArgs, seconds: float, step: "_EmulatedStep") -> float:
-        """Times a shortened epoch, and extrapolates to the seconds for each batch of a whole one."""
-        indices = _Indices(self._fresh)
+    def _check(self, settings: DataLoaderArgs, fixes: dict[str, Any] | None) -> None:
+        own, workers = self._loader, settings["num_workers"]
+        is_shuffled = type(own.sampler).__name__ != "SequentialSampler" and not inspection.has_iterable_dataset(own)
+        if "in_order" in settings and not (is_shuffled and getattr(own, "in_order", False)):
+            raise ValueError("it is only for a loader that shuffles and keeps its order, in torch 2.6 or later")
+        self._equivalence.check(workers)
+        if self._audit and own.num_workers < min(workers, 2) and self._audit.copies_generator:
+            raise DifferentSamples(
+                "each worker would draw the same numbers from the dataset's own generator, in every epoch: "
+                "seed it in a `worker_init_fn`, from get_worker_info().seed"
+            )
+        if self._audit and fixes:
+            self._audit.verify(Fixes(**fixes))
+
+    def _timed(
+        self,
+        settings: DataLoaderArgs,
+        fixes: dict[str, Any] | None,
+        share: float,
+        seconds: float,
+        step: "_EmulatedStep",
+    ) -> float:
+        """The seconds for each batch. An epoch that is over too soon to be timed well is repeated."""
+        name = repr((settings, fixes))
+        loader, indices = self._warm.pop(name) if name in self._warm else self._started(settings, fixes, share)
+        began, epochs = time.monotonic(), list[float]()
+        while not epochs or time.monotonic() < began + seconds / 2:
+            epochs.append(self._epoch(loader, indices, seconds, step))
+        if loader.persistent_workers and not inspection.forks_workers(loader):
+            self._warm = dict([*self._warm.items(), (name, (loader, indices))][-_WARM_LOADERS:])
+        return sum(epochs) / len(epochs)
+
+    def _started(self, settings: DataLoaderArgs, fixes: dict[str, Any] | None, share: float) -> tuple[Any, "_Indices"]:
+        """A loader as it would be from the second epoch on."""
+        planned = Fixes(**fixes or {})
+        kept = self._audit.kept.get(planned.keep or "") if self._audit else None
+        indices = _Indices(kept.mixed_into(self._fresh, share) if kept else self._fresh)
         loader = self._clone(indices, **settings)
+        if fixes:
+            from loaderbench.profile.fixes.mender import Mender
+
+            Mender(Plan("", {}, {}, planned), _give_up, kept.store if kept else None).begin_epoch(loader)
+        if loader.persistent_workers:
+            indices.goes_on = lambda given: given < loader.num_workers
+            list(loader)
+        return loader, indices
+
+    def _epoch(self, loader: Any, indices: "_Indices", seconds: float, step: "_EmulatedStep") -> float:
+        """Times a shortened epoch, and extrapolates to the seconds for each batch of a whole one."""
         # Workers deliver in rounds and the step may take bursts, so the pace is measured over whole periods of both.
         period, burst = math.lcm(max(1, loader.num_workers), step.model.burst), step.model.burst
         most = math.inf if inspection.has_iterable_dataset(loader) else self._epoch_batches or math.inf
         fewest = max(_FEWEST_BATCHES, _FEWEST_PERIODS * period)
-        if loader.persistent_workers:  # start them untimed, since what they gain shows from the second epoch on
-            indices.goes_on = lambda given: given < loader.num_workers
-            list(loader)
         arrivals: list[float] = []
         indices.goes_on = lambda given: (
             given < most
             and (given < fewest or given % period > 0 or not arrivals or time.monotonic() < arrivals[0] + seconds)
         )
         began = time.monotonic()
+        if mender := getattr(loader._dataset_kind, "mender", None):  # its look at the dataset is part of the price
+            mender.begin_epoch(loader)
         for batch in loader:
             arrivals.append(time.monotonic())
             if len(arrivals) % burst == 0:
@@ -135,6 +203,11 @@ class _Indices:
                 self.was_cut = True
                 return
             yield next(self._fresh)
+
+
+def _give_up(message: str) -> None:
+    """A fix that gives itself up has lost the race."""
+    raise ValueError(message)
 
 
 def _prepare_worker(handles: SharedHandles) -> None:

@@ -26,7 +26,8 @@ from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import Control, HostTimes, LoaderFacts, RecorderOptions, StepRecord, Totals
 from loaderbench.profile.session.samples import JobSamples
 
-if TYPE_CHECKING:  # it needs SciPy
+if TYPE_CHECKING:  # the race needs SciPy
+    from loaderbench.profile.session.applying import ChosenAdvice
     from loaderbench.profile.session.race import RaceResult
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class Session:
         self.unfinished_files: list[str] = []  # were still being written when it was killed
         self.race: RaceResult | None = None
         self.race_error: str | None = None  # why there was no race
+        self.chosen: ChosenAdvice | None = None  # under `--apply`
         self.control = Control(folder, options)
         self.reserve = folder / "reserve"
         self.reserve.write_bytes(bytes(_RESERVE_BYTES))
@@ -113,7 +115,12 @@ class Session:
 
 @contextmanager
 def open_session(
-    steps: int | None = None, race: bool = False, loader: str | None = None, backups: Path | None = None
+    steps: int | None = None,
+    race: bool = False,
+    loader: str | None = None,
+    backups: Path | None = None,
+    memory_mb: float | None = None,
+    chosen: "ChosenAdvice | None" = None,
 ) -> Iterator[Session]:
     """A session with its scratch folder, which is removed afterwards.
 
@@ -122,9 +129,12 @@ def open_session(
         race: Then race other settings. Pre-existing files are protected.
         loader: FILE:LINE of the training loader.
         backups: Where a race keeps the files that the script replaces before it trains. Without it, it stops there.
+        memory_mb: The most that a fix may keep.
+        chosen: The advice to apply.
     """
     steps = steps or (_STEPS_BEFORE_RACE if race else None)
-    options = RecorderOptions(os.getpid(), steps, race, loader, str(backups.resolve()) if backups else None)
+    folder, plan = str(backups.resolve()) if backups else None, chosen.plan(memory_mb) if chosen else None
+    options = RecorderOptions(os.getpid(), steps, race, loader, folder, memory_mb, plan)
     with ExitStack() as stack:
         try:
             scratch = tempfile.TemporaryDirectory(prefix="loaderbench-profile-", ignore_cleanup_errors=True)
@@ -132,6 +142,7 @@ def open_session(
         except OSError as error:
             place = tempfile.tempdir or "the temporary folder"
             raise UsageError(f"Cannot write into {place} ({error.strerror}): free room, or set TMPDIR.") from None
+        session.chosen = chosen
         yield session
 
 
@@ -170,6 +181,7 @@ class LoaderRecording:
         self.key, self.totals, self.began_at = path.stem, Totals(), path.stat().st_mtime
         self.pause_s = 0.0  # validation and saving between two batches, which `totals.step_s` leaves out
         self.steps_read = 0
+        self.later_batches, self.later_s = 0, 0.0  # from the second epoch on, without pauses
         self.timeline = BoundedSeries(TimelineSpan.then)
         self.epoch_starts_s: list[float] = []
         self.recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)  # without their pauses
@@ -257,6 +269,8 @@ class LoaderRecording:
             self.longest_wait_s = max(self.longest_wait_s, step.wait_s)
         elif len(self.epoch_starts_s) < _MOST_STARTS:
             self.epoch_starts_s.append(step.wait_s)
+        if self.epoch_starts_s:
+            self.later_batches, self.later_s = self.later_batches + 1, self.later_s + step.wait_s + without_pause.step_s
 
 
 def _warm_up_steps(head: Sequence[StepRecord], first_trained: bool) -> int:

@@ -19,7 +19,20 @@ _NOT_FORWARDED = {"SIGKILL", "SIGSTOP", "SIGCHLD", "SIGTTIN", "SIGTTOU", "SIGSEG
 _FORWARDED = signal.valid_signals() - {getattr(signal, name) for name in _NOT_FORWARDED}
 _TERMINATING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _NOT_FATAL = (signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGWINCH)
+_SCRIPTS = (".py", ".sh", ".ipynb")
 _INJECTED = Path(__file__).parents[1] / "inject"
+
+
+def title(command: Sequence[str]) -> str:
+    """The program and its script, such as `torchrun train.py`."""
+    if not command:
+        return ""
+    program = Path(command[0]).name
+    if program.startswith("python") and list(command[1:2]) == ["-m"]:
+        return " ".join([program, *command[1:3]])
+    # `Path.is_file` would raise for an argument that is too long for a path.
+    scripts = (word for word in command[1:] if word.endswith(_SCRIPTS) and os.path.isfile(word))  # noqa: PTH113
+    return " ".join([program, *[Path(script).name for script in scripts][:1]])
 
 
 class Command:

@@ -11,16 +11,17 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from loaderbench.profile.fields import useful_workers
+from loaderbench.profile.fixes.offer import Offer
 from loaderbench.profile.recorder import channel
 from loaderbench.profile.recorder.channel import (
     Activity,
-    DataLoaderArgs,
     Flag,
     Journal,
     StepModel,
@@ -30,6 +31,9 @@ from loaderbench.profile.recorder.channel import (
 from loaderbench.profile.recorder.file_ops import memory_maps
 from loaderbench.profile.session.collector import Session
 from loaderbench.profile.session.command import Command
+
+if TYPE_CHECKING:
+    from loaderbench.profile.session.race import LoaderSettings
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +63,7 @@ class Shutdown:
         self._ranks: dict[int, str] = {}  # the key of each one's training loader, by pid
         self._written: dict[int, int] = {}  # bytes, by pid
         self._progress, self._progressed = -_PROGRESS_BYTES, 0.0  # their sum when it last grew by a megabyte, and when
+        self._offer = Offer()
         self._requests, self._next_message = 0, time.monotonic() + _MESSAGE_EVERY_S
 
     def run(self) -> int:
@@ -174,24 +179,38 @@ class Shutdown:
             on_device = [[step.step_s for step in each.recent] for each in recordings if facts.on_gpu]
             step = race.MeasuredStep.of(on_host, on_device, facts.blocking_copy)
             step_ms = 1000 * step.model.seconds
-            log.info("loaderbench: racing other settings for %s, under steps of %.3g ms…", facts.created_at, step_ms)
+            log.info(
+                "loaderbench: racing settings and fixes for %s, under steps of %.3g ms…", facts.created_at, step_ms
+            )
             cores = max(1, used.cores // len(recordings))
-            most_workers = useful_workers(cores, *recordings[0].load_shares()) if used.is_host_busy else None
+            useful = useful_workers(cores, *recordings[0].load_shares())
+            baseline = race.LoaderSettings(**facts.settings or {})
+            limits = race.RaceLimits(
+                cores,
+                most_workers=useful if used.is_host_busy else None,
+                can_pin=facts.on_gpu,
+                can_persist=not facts.has_set_epoch,
+                has_idle_cores=baseline.num_workers != useful,
+            )
             session.control.set(Flag.RACING)
-            session.race = race.SettingsRace(
-                lambda settings: self._timed_run(asdict(settings), step.model),
-                race.LoaderSettings(**facts.settings or {}),
-                step,
-                race.RaceLimits(cores, most_workers, can_pin=facts.on_gpu, can_persist=not facts.has_set_epoch),
-                self._tell,
-            ).run()
+            timed_run = partial(self._timed_run, step.model)
+            session.race = race.SettingsRace(timed_run, baseline, step, limits, self._tell, self._audit).run()
         except race.RaceError as error:
             session.race_error = str(error)
 
-    def _timed_run(self, settings: DataLoaderArgs, step: StepModel) -> TimedRun:
+    def _audit(self) -> Offer:
+        request = {"pids": list(self._ranks), "memory_mb": self._session.options.memory_mb}
+        self._offer = Offer.of_ranks([Offer(**it) for it in self._ask(request, list(self._ranks), _LONGEST_RUN_S)])
+        log.debug("%s", self._offer)
+        return self._offer
+
+    def _timed_run(self, step: StepModel, settings: "LoaderSettings") -> TimedRun:
         """All ranks run at once, since they share the host in training too. Returns the slowest rank's result."""
-        first = {} if self._requests else {"step": asdict(step), "folder": str(self._folder)}
-        request = {"pids": list(self._ranks), "settings": settings, "seconds": _RUN_S, **first}
+        request: dict[str, Any] = {"pids": list(self._ranks), "settings": settings.arguments, "seconds": _RUN_S}
+        if not self._requests:
+            request |= {"step": asdict(step), "folder": str(self._folder)}
+        if settings.fixed:
+            request |= {"fixes": asdict(settings.fixes), "kept_share": self._offer.share_that_fits(settings.fixes.keep)}
         runs = [TimedRun(**reply) for reply in self._ask(request, list(self._ranks), _LONGEST_RUN_S)]
         slowest = max(runs, key=lambda run: (bool(run.error), run.batch_s))
         log.debug("%s: %s", settings, slowest)
