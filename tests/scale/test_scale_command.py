@@ -74,7 +74,7 @@ def test_the_figures_are_labelled_and_survive_a_later_report(scaled):
     page, figures = (path / "report.html").read_text(encoding="utf-8"), list(path.glob("figures/scale-*.svg"))
     assert len(figures) == 6
     for figure in figures:
-        assert f"<figcaption>{figure.stem}</figcaption>" in page
+        assert f'title="{figure.stem}"' in page
         assert "Projection: " in figure.read_text(encoding="utf-8")
     assert "projections, not measurements" in page
     assert "<b>.py" not in page
