@@ -1,21 +1,26 @@
+import gc
 import logging
 import os
+import re
 import shlex
 import signal
 import sys
 from contextlib import nullcontext
 from subprocess import CompletedProcess
+from unittest import mock
 
 import pytest
 
 from loaderbench.cli.main import main
 from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
+from loaderbench.loaders.registry import adapter_names
 from loaderbench.results.folder import ResultFolder
 from loaderbench.settings import RunOptions
 from loaderbench.sweep.plan import in_rounds
 from loaderbench.sweep.sweep import Sweep
 from loaderbench.trial.server import LOCK_VARIABLE
+from warm_server import WarmHost, share_botocore_models, use_huge_pages
 
 # Nothing in a test may reach beyond loopback, whatever it imports.
 os.environ.update(
@@ -25,10 +30,34 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     MINIO_UPDATE="off",
 )
+# Idle threads of OpenMP and OpenBLAS would spin, on cores that the other pytest workers need.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collecting imports stays to the end, so the garbage collector need never walk it. Many tests fork it."""
+    gc.disable()
+    share_botocore_models()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        use_huge_pages()
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """One worker runs all of a library's tests, so that its fork server starts and its copies are written once."""
+    for item in items:
+        words = re.findall("[a-z0-9]+", f"{item.path.stem} {item.name}")
+        if name := next((name for name in adapter_names() if name in words), None):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 def pytest_runtest_setup(item):
@@ -57,7 +86,9 @@ def data_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sweep(data_dir):
     """One fork server for all tests, since starting one costs more than most of their trials."""
-    with Sweep(RunOptions(repeats=1, timeout_s=120, max_trials=1000, out=None, data_dir=data_dir)) as running:
+    with mock.patch("loaderbench.sweep.sweep.Host", WarmHost):
+        running = Sweep(RunOptions(repeats=1, timeout_s=120, max_trials=1000, out=None, data_dir=data_dir))
+    with running:
         yield running
 
 

@@ -29,6 +29,7 @@ def train(sweep, data_dir):
         name = "pytorch" if keys["loader"] == "custom" else keys["loader"]
         installation = require(name)
         keys = {"dataset.samples": 65, "dataset.image_size": 16, "batch_size": 8, "workers": 0, "gpus": 0} | keys
+        keys |= {"loader.jit_cache": True} if name == "ffcv" else {}
         if keys.get("storage") != "s3":
             assert not sweep.stage(sweep.plan([config_from_keys(keys | {"storage": "local"}, Groups())]))
         request = Request(
@@ -72,7 +73,7 @@ def flat(*ranks):
     return [id for batches in ranks for batch in batches for id in batch]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in LIBRARIES])
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_every_library_gives_its_ranks_as_many_batches(train, name):
     in_five_shards = {"loader.shard_size": 13} if "shard_size" in Groups().knobs("loader", name) else {}
     assert_even_and_accounted_for(train({"loader": name} | in_five_shards))
@@ -83,7 +84,6 @@ def test_so_do_fixed_shares(train, sharding):
     assert_even_and_accounted_for(train({"loader": "pytorch", "sharding": sharding, "workers": 1}), may_drop=8)
 
 
-@pytest.mark.xdist_group("mosaic")
 def test_mosaic_s_ranks_share_their_downloads(train):
     require_minio()
     assert_even_and_accounted_for(train({"loader": "mosaic", "loader.shard_size": 13, "storage": "minio"}))
@@ -103,7 +103,7 @@ def test_a_rank_without_samples_is_refused(train):
 SAME_ORDER = ("deeplake", "lance", "pytorch", "s3torch", "torchdata")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in adapter_names()])
+@pytest.mark.parametrize("name", adapter_names())
 def test_a_job_that_is_killed_and_restarted_sees_the_ids_of_an_unbroken_one(train, name, tmp_path, request):
     keys = {"loader": name, "workers": 2, "batch_size": 4, "dataset.samples": 66}
     own = {"shard_size": 13, "spawn_workers": False}

@@ -65,11 +65,7 @@ def assert_nothing_is_lost_or_repeated(found):
     assert first not in [second, third, *found["start"]]
 
 
-def each(*names):
-    return [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
-
-
-@pytest.mark.parametrize("name", each(*LIBRARIES))
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_no_library_loses_or_repeats_a_sample_or_replays_its_first_epoch(probe, name):
     found, said = probe(name, SMALL | {"workers": 2})
     assert len(flat(found["unbroken"][0])) == 65
@@ -111,13 +107,13 @@ def test_nor_does_data_that_is_read_in_place(probe, tmp_path, layout):
     [
         ("pytorch", SMALL),
         ("torchdata", SMALL),
-        pytest.param("grain", SMALL | {"workers": 2}, marks=pytest.mark.xdist_group("grain")),
-        pytest.param("mosaic", SMALL | {"workers": 2}, marks=pytest.mark.xdist_group("mosaic")),
+        ("grain", SMALL | {"workers": 2}),
+        ("mosaic", SMALL | {"workers": 2}),
         ("huggingface", SMALL | {"shuffle": False, "loader.streaming": True}),
-        pytest.param("litdata", SMALL, marks=pytest.mark.xdist_group("litdata")),
-        pytest.param("dali", {"dataset": "random_boxes", "dataset.samples": 33, "batch_size": 4}),
+        ("litdata", SMALL),
+        ("dali", {"dataset": "random_boxes", "dataset.samples": 33, "batch_size": 4}),
     ],
-    ids=["pytorch", "torchdata", "grain", "mosaic", "no buffer to lose", "constant workers", "boxes"],
+    ids=["pytorch", "torchdata", "grain", "mosaic", "huggingface, no buffer", "litdata, constant workers", "dali"],
 )
 def test_these_are_exact_by_their_own_state(probe, name, keys):
     assert_exact(probe(name, keys, by_its_own_state)[0])

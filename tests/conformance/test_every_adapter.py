@@ -15,10 +15,7 @@ from loaderbench.loaders.registry import adapter_names, find_adapter
 from loaderbench.storage.minio import find_minio
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
-LIBRARIES = [
-    pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name != "pytorch")])
-    for name in adapter_names()
-]
+LIBRARIES = [pytest.param(name, marks=[pytest.mark.slow] * (name != "pytorch")) for name in adapter_names()]
 
 
 @cache
@@ -35,7 +32,7 @@ def audited(request, tmp_path_factory):
     parts = [part for part in conformance.PARTS if part != "remote" or find_minio()]
     prefix, where = (UNSHARE, "namespace") if has_namespaces() else ([], "here")
     folder, modalities = tmp_path_factory.mktemp(name), ",".join(each for each in MODALITIES if not lacking(each))
-    command = [*prefix, sys.executable, "-P", offline.__file__, where, name, folder, modalities, *parts]
+    command = [*prefix, sys.executable, offline.__file__, where, name, folder, modalities, *parts]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) | {"name": name}
 
 

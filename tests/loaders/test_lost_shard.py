@@ -1,5 +1,6 @@
 """A shard that the store no longer has must raise. Left alone, Mosaic ends the epoch early or waits for ever."""
 
+import gc
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from specs import written
 
 
 def read_before_and_after_the_loss(name, shard_prefix, cause, access, root):
+    gc.disable()  # a failed DataLoader that is collected together with its queues waits 5 s for each worker
     local = written(name, root, workers=2, shard_size=5)
     for key in local.files:
         access.client().put_object(Bucket="images", Key=f"{name}/{key}", Body=local.location.read(key))

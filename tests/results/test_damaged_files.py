@@ -143,6 +143,7 @@ def _repeat(record):
 
 def test_resuming_measures_a_damaged_records_trial_again_and_no_other(command, tmp_path):
     arguments = "run dataset.samples=16 dataset.image_size=8 batch_size=8 workers=0 gpus=0 repeats=2 out=out"
+    arguments += " protocol=epochs"
     command(arguments)
     damaged, whole = sorted(tmp_path.glob("out/trials/*"))
     before = whole.read_bytes()

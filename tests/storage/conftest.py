@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from loaderbench.storage import secrets
 from loaderbench.storage.minio import Server, find_minio
 from loaderbench.storage.stores import Stores
 
@@ -16,6 +17,12 @@ def no_credentials(tmp_path):
     kept |= {"AWS_CONFIG_FILE": str(tmp_path / "aws-config"), "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "aws-keys")}
     with mock.patch.dict(os.environ, kept, clear=True, AWS_EC2_METADATA_DISABLED="true", BOTO_CONFIG=os.devnull):
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_secrets(monkeypatch):
+    """Every message is searched for every known secret, so a test's keys are forgotten after it."""
+    monkeypatch.setattr(secrets, "_known", set(secrets._known))
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,11 @@ import struct
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from loaderbench import conformance
 from loaderbench.results.load import read_results
+from warm_server import WarmHost
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
@@ -41,7 +43,8 @@ if __name__ == "__main__":
     where, name, folder, modalities, *parts = sys.argv[1:]
     if where == "namespace":
         bring_loopback_up()
-    failures = conformance.check(name, parts, Path(folder), modalities.split(","))
+    with mock.patch("loaderbench.sweep.sweep.Host", WarmHost):
+        failures = conformance.check(name, parts, Path(folder), modalities.split(","))
     (results,) = Path(folder).glob(f"{name}-*")
     passed = sorted(
         {(row["unit"], row["ranks"], row["storage"]) for row in read_results([results]).rows if row["status"] == "ok"}

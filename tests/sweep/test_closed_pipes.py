@@ -34,8 +34,9 @@ def test_help_ends_quietly(command, closed_pipe, name):
 
 
 def test_a_sweep_goes_on_to_its_report(command, closed_pipe, tmp_path):
+    keys = "dataset.samples=16 dataset.image_size=8 batch_size=8 workers=0 gpus=0 protocol=epochs repeats=2"
     with redirect_stdout(closed_pipe()), redirect_stderr(closed_pipe()):
-        done = command("run dataset.samples=16 dataset.image_size=8 batch_size=8 workers=0 gpus=0 repeats=2 out=out")
+        done = command(f"run {keys} out=out")
     assert done.returncode == 0
     assert [row["status"] for row in rows_of(tmp_path / "out")] == ["ok", "ok"]
     assert (tmp_path / "out/report.html").exists()

@@ -35,8 +35,8 @@ def test_a_sweep_runs_in_rounds_and_ends_with_its_answer(tmp_path):
         ("model=none,fasterrcnn", "is for detection"),
     ],
 )
-def test_a_wrong_call_ends_before_any_trial(tmp_path, keys, message):
-    done = loaderbench(f"run -m {SMALL} {keys}", tmp_path)
+def test_a_wrong_call_ends_before_any_trial(command, tmp_path, keys, message):
+    done = command(f"run -m {SMALL} {keys}")
     assert done.returncode == 2
     assert message in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
