@@ -50,8 +50,9 @@ setup: .venv/installed
 	  "Run \`make setup TORCH_INDEX=URL\` with the address of PyTorch's own index, which ends in /whl." >&2
 	-@[ ! -e $@ ] || $(FROM_TORCH_INDEX) $(call of_build,torchcodec)  # the default one links to CUDA 13
 
+# Three workers fill two cores, since many tests wait for a window, a timeout or a server.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 test-gpu: $(GPU_ENV:.venv=.venv/installed)
 	$(GPU_ENV)/bin/python -P -m pytest tests/gpu -m '' $(ARGS)
