@@ -4,10 +4,11 @@ common:
   transform: imagenet
   batch_size: 32
   loader.jit_cache: true  # or FFCV would compile for most of each round; its init_s is then too short
+  demand: mlperf_resnet50_h100
   repeats: auto
-  budget_s: 1200
+  budget_s: 720
 grids:
   - loader: glob(*,exclude=[custom,s3torch])
   - loader: pytorch,s3torch,webdataset
     storage: minio
-    storage.count: false
+    storage.count: false  # the proxy would take CPU from the loaders; the network interface still counts the bytes

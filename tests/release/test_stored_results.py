@@ -1,6 +1,6 @@
 """What a release wrote opens in every later one. Never write these folders anew: a new format gets its own.
 
-results/reference* are sweeps' CSVs. format-1*/ are whole folders, which `tune`, `diagnose` and `scale` wrote. The
+reference*/ are sweeps' CSVs. format-1*/ are whole folders, which `tune`, `diagnose` and `scale` wrote. The
 second release added columns, keys and long runs to that format, which the folders with longer names have.
 """
 
@@ -22,9 +22,10 @@ from loaderbench.report.overview import Overview
 from loaderbench.results.load import read_results
 from released import with_released_defaults
 
-REFERENCE = Path(__file__).parents[2] / "results" / "reference"
+REFERENCE = Path(__file__).with_name("reference")
 PHOTOS, TEXT = REFERENCE.with_name("reference-photos"), REFERENCE.with_name("reference-text")
 WHOLE, RACED = Path(__file__).with_name("format-1"), Path(__file__).with_name("format-1-raced")
+PUBLISHED = sorted(Path(__file__).parents[2].glob("results/*-0.3"))  # the present reference runs
 
 
 def each_of(*folders):
@@ -36,13 +37,18 @@ def speeds(folder):
     return {row["config_id"]: float(row["samples_per_s"]) for row in rows}, set(rows[0])
 
 
+def cells(folder, name):
+    rows = rows_of(folder, name) if (folder / name).exists() else []
+    return {(row["trial_id"], column, cell) for row in rows for column, cell in row.items() if cell}
+
+
 @pytest.mark.parametrize(("folder", "libraries"), [(REFERENCE, 13), (PHOTOS, 15), (TEXT, 4)])
 def test_a_reference_run_is_small_and_has_its_libraries(folder, libraries):
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 3e6
     assert len({row["loader"] for row in rows_of(folder) if row["status"] == "ok"}) == libraries
 
 
-@each_of(REFERENCE, WHOLE, PHOTOS, TEXT, RACED)
+@each_of(REFERENCE, WHOLE, PHOTOS, TEXT, RACED, *PUBLISHED)
 def test_every_cell_is_loaded(folder):
     frame, stored = loaderbench.load_results(folder).set_index("trial_id"), rows_of(folder)
     assert len(frame) == len(stored)
@@ -55,8 +61,11 @@ def test_every_cell_is_loaded(folder):
 
 
 @each_of(REFERENCE, WHOLE, TEXT, RACED)
-def test_a_new_report_gives_the_same_speeds(folder, tmp_path):
-    assert report.main([str(folder), "--out", str(tmp_path)]) == 0
+def test_a_new_report_in_its_folder_keeps_every_cell_and_gives_the_same_speeds(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    assert report.main([str(tmp_path)]) == 0
+    for name in ("trials.csv", "long_runs.csv"):
+        assert cells(folder, name) - cells(tmp_path, name) == set()
     (now, columns_now), (then, columns_then) = speeds(tmp_path), speeds(folder)
     assert now == pytest.approx(then)
     assert columns_now >= columns_then
@@ -80,7 +89,7 @@ def test_the_verdicts_and_the_sum_of_places_are_those_that_the_release_gave(fold
     assert sum(entry.place for ranking in ranked for entry in ranking.entries) == places
 
 
-@each_of(PHOTOS, TEXT, RACED)
+@each_of(PHOTOS, TEXT, RACED, *PUBLISHED)
 def test_a_race_keeps_its_long_runs_places_and_verdicts(folder):
     overview = Overview.of(read_results([folder]))
     assert len(overview.long_runs) == len(rows_of(folder, "long_runs.csv")) > 0
