@@ -1,6 +1,6 @@
 """Whether taking turns in slices bends a speed: each library in slices and alone, in alternating rounds.
 
-Target: no library's 95% interval lies wholly outside 0.95 to 1.05 of its speed alone.
+Target: no library's 95% interval lies wholly outside 0.98 to 1.02 of its speed alone. It needs a quiet host.
 """
 
 import argparse
@@ -13,11 +13,12 @@ from loaderbench.config.expand import expand
 from loaderbench.config.groups import Groups
 from loaderbench.console import console
 from loaderbench.loaders.registry import adapter_names, find_adapter
-from loaderbench.results.statistics import MARGIN, LogStats
+from loaderbench.results.statistics import LogStats
 from loaderbench.sweep.plan import paired, trial_of
 from loaderbench.sweep.sweep import Sweep
 
 KEYS = "gpus=0 dataset.samples=16000 dataset.image_size=64 batch_size=32 protocol.seconds=1"
+MARGIN = 1.02
 
 
 def main() -> int:
@@ -43,8 +44,8 @@ def main() -> int:
             speed, memory = (LogStats.of_logs(logs).interval for logs in ratios.values())
             is_biased |= speed.low > MARGIN or speed.high < 1 / MARGIN
             print(
-                f"{plan.config.loader.name:12} {fmean(were_sliced):4.0%} took turns, at {speed.value:.2f} "
-                f"({speed.low:.2f}–{speed.high:.2f}) of the speed alone and {memory.value:.2f} of the memory",
+                f"{plan.config.loader.name:12} {fmean(were_sliced):4.0%} took turns, at {speed.value:.3f} "
+                f"({speed.low:.3f}–{speed.high:.3f}) of the speed alone and {memory.value:.2f} of the memory",
                 flush=True,
             )
     return int(is_biased)
