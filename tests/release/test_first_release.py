@@ -16,6 +16,13 @@ CONFIG_IDS = {
     "loader=litdata storage=minio network=aws ranks=2 model=emulated model.overlap=false barrier=ssp "
     "protocol=epochs loader.shard_size=1000 decoder=pil": "916ba916fef1",
     "loader=deeplake dataset=coco phase=eval rect=true decoder=torchcodec protocol=cutoff": "db63c06cba67",
+    # Its defaults, typed as the changelog says.
+    "loader=webdataset loader.shard_size=500": "d3cb6129cb01",
+    "loader=squirrel loader.shard_size=500": "c3ddfc9f8ef8",
+    "loader=hub loader.shard_size=1000": "38ab740fb8a1",
+    "loader=mosaic loader.shard_size=1000": "cf4019a75c15",
+    "loader=huggingface loader.shard_size=1000 loader.streaming=true": "ca0e76c8700b",
+    "loader=spdl decoder=pil": "ec96d71eaf22",
 }
 FINGERPRINTS = {
     "random": "3619ae1529884d94",
