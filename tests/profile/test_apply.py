@@ -70,7 +70,7 @@ def test_the_advice_is_applied_with_no_edit_or_with_one_line_and_only_to_this_jo
     assert (advice["kind"], advice["changes_data"], advice["kept_share"]) == ("pipeline", False, 1)
     assert advice["change"].startswith("keep each picture after Shrink (train.py:15)")
     assert "The batches are the same, and augmentation stays random." in done.err
-    assert "Use it with: loaderbench profile --apply out -- python train.py …" in done.answer
+    assert f"Use it with: loaderbench profile --apply out -- {done.command} …" in done.answer
 
     Path("resized").write_text("")
     applied = profiled("--apply tried", *command)
@@ -84,7 +84,7 @@ def test_the_advice_is_applied_with_no_edit_or_with_one_line_and_only_to_this_jo
     out, work = output_and_work(lambda: alone(sys.executable, "edited.py", "photos", "spawn"))
     assert (out, is_kept(work)) == (expected, True)
 
-    with pytest.raises(UsageError, match=r"a profile of `python train.py`, not of `python edited.py`"):
+    with pytest.raises(UsageError, match=r"a profile of `python\S* train.py`, not of `python\S* edited.py`"):
         main(["--apply", "tried", "--", sys.executable, "edited.py"])
     shutil.copytree("photos", "others")
     Path("checkpoint").write_text("trained for a week")
