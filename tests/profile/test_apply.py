@@ -110,7 +110,7 @@ def test_two_ranks_share_what_they_keep(profiled, command, monkeypatch):
 def test_nothing_is_left_after_kill_9(tmp_path):
     write_files(tmp_path)
     start = "import sys, slow_photos, torch\nfrom loaderbench.profile.fixes import mender, plan\n"
-    start += "mender.Mender._differing = lambda *_: []\n"
+    start += "mender.differences = lambda *_: []\n"
     start += "mender.Mender(plan.Plan('torch.utils.data:DataLoader', {}, {}, plan.Fixes('transforms', 1))).install()\n"
     (tmp_path / "tmp").mkdir()
     environment = os.environ | {"PYTHONPATH": str(SCRIPT.parent), "PAUSE_S": "600", "TMPDIR": str(tmp_path / "tmp")}

@@ -1,9 +1,12 @@
 """Fixes give the script's own batches under its own seeds, and leave its augmentation random."""
 
+import itertools
 import os
 import pickle
 import sys
+from argparse import Namespace
 from copy import deepcopy
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -15,10 +18,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms
 
 from loaderbench.profile.fixes import store as stores
-from loaderbench.profile.fixes.audit import KeptPart
+from loaderbench.profile.fixes.audit import Audit, KeptPart
 from loaderbench.profile.fixes.mender import Mender
 from loaderbench.profile.fixes.offer import Offer
 from loaderbench.profile.fixes.plan import Fixes, Plan
+from loaderbench.profile.fixes.snapshot import Snapshot, differences, signature
 from loaderbench.profile.fixes.store import Store, frozen
 from pipelines import COUNT, FIXABLE, Made, assert_same, epochs, frame, offer_for, photos, plan_of, resized_first
 from pipelines import write_files as write
@@ -159,7 +163,7 @@ def test_data_of_ten_times_the_memory_is_kept_in_part_and_raced_as_that():
     batches, mender, said = epochs(dataset, plan_of(offer, "samples", memory_mb=1))
     assert_same(batches, epochs(dataset))
     assert (0.7e6 < mender.store.size <= 1e6, said) == (True, [])
-    mixed = KeptPart(None, [0, 1]).mixed_into(iter([list(range(n, n + 10)) for n in range(0, 999, 10)]), 0.1)
+    mixed = KeptPart(None, [[0, 1]]).mixed_into(iter([list(range(n, n + 10)) for n in range(0, 999, 10)]), 0.1)
     assert sum(index < 2 for _ in range(20) for index in next(mixed)) == approx(20, abs=1)
 
 
@@ -187,6 +191,58 @@ def test_one_thread_reaches_opencv_and_blas():
 
     ((first, *_),), *_ = epochs(Made(load), Plan("", {}, {}, Fixes(one_thread=True)), count=1, num_workers=1)
     assert [each.tolist() for each in first] == [[1] * 4, [0] * 4]
+
+
+def test_the_same_script_is_known_again_after_a_random_split():
+    def signed(length, mean, out):
+        dataset = Made(None, length, steps=transforms.Compose([transforms.Normalize([mean], [1])]), out=out, root="/")
+        return signature(DataLoader(dataset), Snapshot(dataset))
+
+    assert differences(signed(1020, 0.412345, "/dev"), signed(1000, 0.413579, "/proc")) == []
+    assert differences(signed(1100, 0.5, "/dev"), signed(1000, 0.4, "/proc")) == ["length", "transforms"]
+
+
+def _plain_words(self, index):
+    try:
+        sample = self.rows[index]
+    except IndexError:
+        return self[np.random.randint(9)]
+    return {name: getattr(sample, name) + sample.time + self.args.size for name in self.choices}
+
+
+def test_plain_code_is_not_doubted_and_an_argument_that_it_does_not_use_may_change():
+    rows, args = [SimpleNamespace(time=number) for number in range(COUNT)], Namespace(size=1, lr=0)
+    dataset = Made(_plain_words, rows=rows, choices=["time"], args=args, datasets=np.array(["a", "b"]))
+    plan = plan_of(offer_for(DataLoader(dataset, 4)), "samples")
+    assert epochs(dataset, plan, lambda _, epoch: setattr(args, "lr", epoch))[2] == []
+    assert "has changed" in epochs(dataset, plan, lambda _, epoch: setattr(args, "size", epoch))[2][0]
+
+
+def test_files_are_kept_under_an_unseeded_generator_and_a_sampler_of_buckets(folder):
+    def load(_, index):
+        return np.load(folder / f"{index}.npz")["volume"][: 1 + index % 2] + np.random.default_rng().random()
+
+    loader = DataLoader(Made(load), batch_sampler=[range(0, COUNT, 2), range(1, COUNT, 2)])
+    audit = Audit(loader, itertools.cycle(map(list, loader.batch_sampler)), None)
+    assert list(audit.offer().keeps) == ["files"]
+    mixed = audit.kept["files"].mixed_into(itertools.cycle(map(list, loader.batch_sampler)), 0.5)
+    assert {len({index % 2 for index in next(mixed)}) for _ in range(9)} == {1}
+
+
+def test_a_picture_is_not_reduced_if_the_dataset_cuts_a_box_out_of_it(folder):
+    def load(self, index):
+        return self.inner.transform(self.inner.loader(self.inner.samples[index][0]).crop((60, 40, 150, 115)))
+
+    assert offer_for(DataLoader(Made(load, inner=resized_first(folder)), 4)).reduced_size == 0
+
+
+def test_what_is_never_used_again_does_not_fill_the_memory():
+    def load(*_):
+        return cv2.imdecode(cv2.imencode(".bmp", np.random.randint(256, size=(100, 100, 3), dtype="uint8"))[1], 1)
+
+    offer = offer_for(DataLoader(Made(load), 4))
+    _, mender, _ = epochs(Made(load), plan_of(offer, "files"), count=9)
+    assert (offer.entries, mender.store.is_full, mender.store.size < 2e6) == (COUNT, True, True)
 
 
 def test_only_the_profiled_dataset_is_mended(folder, tmp_path, monkeypatch):

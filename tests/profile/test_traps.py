@@ -6,6 +6,7 @@ import os
 import random
 import time
 from dataclasses import asdict
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
+from loaderbench.profile.fixes.mender import Mender
 from loaderbench.profile.fixes.plan import Fixes, Plan
 from loaderbench.profile.recorder.channel import StepModel
 from loaderbench.profile.recorder.equivalence import SharedHandles
@@ -54,7 +56,14 @@ def seldom(self, index):
     return self.change(index) if index % 200 == 199 else index
 
 
+def compiled(function):
+    """Like numba's dispatcher, it runs no Python and keeps the function."""
+    return type("Dispatcher", (), {"__call__": abs.__call__, "__wrapped__": function})()
+
+
+JITTED = compiled(lambda value: -value if np.random.random() < 0.005 else value)
 TRAPS = {
+    "1 in 200, compiled": (lambda _, index: JITTED(index), {}, "uses `random`"),
     "1 in 200": (lambda _, index: index + (random.random() < 0.005), {}, "draws random numbers"),
     "1 in 200, torch": (lambda _, index: index + int(torch.rand(()) < 0.005), {}, "draws random numbers"),
     "1 in 200, by index": (lambda _, index: np.random.rand() if index == 199 else 0.0, {}, "uses `rand`"),
@@ -150,10 +159,16 @@ def _set_cell(loader, epoch):
     loader.dataset.frame.loc[3, "b"] = epoch
 
 
+CONFIG = ModuleType("config")
+CONFIG.__file__ = "config.py"
 CHANGES = {
     "attribute": (lambda: Made(lambda self, _: self.stage, stage=0), lambda it, n: setattr(it.dataset, "stage", n)),
     "global": (lambda: Made(lambda _, index: index + SIZE), _set_global),
     "a frame's cell": (frame, _set_cell),
+    "a module": (
+        lambda: Made(lambda self, _: self.config.size, config=CONFIG),
+        lambda _, n: setattr(CONFIG, "size", n),
+    ),
 }
 
 
@@ -175,6 +190,59 @@ def test_persistent_workers_hide_no_change_to_the_collate_function_or_a_new_seed
     dataset = Made(lambda self, _: self.dice.random(), dice=random.Random())
     batches, *_ = epochs(dataset, PERSIST, lambda _, epoch: dataset.dice.seed(epoch), num_workers=1)
     assert [float(epoch[0][0]) for epoch in batches] == [random.Random(epoch).random() for epoch in range(3)]
+
+
+@pytest.mark.parametrize("at", [3, 5])
+@pytest.mark.parametrize("look", [lambda batches: next(batches), list])
+def test_a_second_pass_within_an_epoch_leaves_the_first_whole(look, at):
+    loader, mender, seen = DataLoader(range(5), num_workers=1), Mender(PERSIST), []
+    for number, batch in enumerate(mender.epoch(loader, DataLoader.__iter__), start=1):
+        seen.append(int(batch))
+        if number == at:
+            look(mender.epoch(loader, DataLoader.__iter__))
+    assert seen == [int(batch) for batch in mender.epoch(loader, DataLoader.__iter__)] == [0, 1, 2, 3, 4]
+
+
+def test_added_workers_are_given_up_if_the_script_changes_its_dataset_within_an_epoch(monkeypatch):
+    monkeypatch.setattr("loaderbench.profile.fixes.mender._SOONEST_LOOK_S", 0)
+    monkeypatch.setattr("loaderbench.profile.fixes.mender._LOOK_SHARE", 1)
+    dataset, said, seen = Made(lambda self, index: (index, self.size), 40, size=1), [], []
+    mender = Mender(Plan("", {}, {"num_workers": 2, "persistent_workers": True}, Fixes("samples")), said.append)
+    for index, size in mender.epoch(loader := DataLoader(dataset), DataLoader.__iter__):
+        seen.append((int(index), int(size)))
+        dataset.size += int(index) == 9
+    assert seen == [(index, 1 + (index > 13)) for index in range(40)]  # four batches had been prefetched
+    assert "without workers from here on" in said[-1]
+    assert (len(list(mender.epoch(loader, DataLoader.__iter__))), loader.num_workers) == (40, 0)
+
+
+def test_persistent_workers_do_not_keep_a_file_that_is_written_again(tmp_path):
+    def load(self, _):
+        self.label = self.label or (tmp_path / "label").read_text()
+        return int(self.label)
+
+    def write(_, epoch):
+        (tmp_path / "label").write_text(str(epoch))
+        os.utime(tmp_path / "label", (epoch, epoch))
+
+    write(None, 0)
+    offer = offer_for(DataLoader(dataset := Made(load, label=""), 4))
+    batches, *_ = epochs(
+        dataset, plan_of(offer, "samples", settings={"persistent_workers": True}), write, num_workers=1
+    )
+    assert [torch.cat(epoch).unique().tolist() for epoch in batches] == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("settings", [LoaderSettings(1, 2, True, False), LoaderSettings(0, None, False, False)])
+def test_workers_do_not_last_longer_where_augmentation_in_place_would_add_up(settings):
+    def load(self, index):
+        self.rows[index, np.random.randint(80)] = 0
+        return index
+
+    replayer = Replayer(DataLoader(Made(load, 40, rows=np.ones((40, 80))), 4, num_workers=1), 9, None, SharedHandles())
+    replayer.run(LoaderSettings(1, 2, False, False).arguments, 0.01, asdict(StepModel(0.001, 0)))
+    replayer.answer({"memory_mb": None})
+    assert "copy a sample before changing it" in replayer.run(settings.arguments, 0.01).error
 
 
 def test_workers_do_persist_while_nothing_changes():

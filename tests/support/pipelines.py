@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from loaderbench.profile.fixes.audit import Audit
 from loaderbench.profile.fixes.mender import Mender
-from loaderbench.profile.fixes.plan import TRANSFORMS, Fixes, Plan
+from loaderbench.profile.fixes.plan import TRANSFORMS, Fixes
 
 COUNT = 12
 
@@ -152,7 +152,7 @@ def offer_for(loader, memory_mb=None):
 
 def plan_of(offer, keep, memory_mb=None, settings=None, **fixes):
     fixes = Fixes(keep, offer.kept_steps if keep == TRANSFORMS else 0, **fixes)
-    return Plan(offer.loader, offer.dataset, settings or {}, fixes, memory_mb)
+    return offer.plan(settings or {}, fixes, memory_mb)
 
 
 def epochs(dataset, plan=None, between=lambda loader, epoch: None, count=3, **settings):
@@ -163,9 +163,7 @@ def epochs(dataset, plan=None, between=lambda loader, epoch: None, count=3, **se
     mender = plan and Mender(plan, said.append)
     for epoch in range(count):
         between(loader, epoch)
-        if mender:
-            mender.begin_epoch(loader)
-        batches.append(list(loader))
+        batches.append(list(mender.epoch(loader, DataLoader.__iter__) if mender else loader))
     return (batches, mender, said) if plan else batches
 
 

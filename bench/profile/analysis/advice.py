@@ -9,7 +9,7 @@ from loaderbench.profile.analysis.job import AllRanks, LoaderOnRank
 from loaderbench.profile.analysis.source import relative
 from loaderbench.profile.fields import NOTABLE, Advice, AppliedAdvice, Attempt, LoaderProfile, Profile, RaceSummary
 from loaderbench.profile.fixes.offer import Offer
-from loaderbench.profile.fixes.plan import FILES, SAMPLES, TRANSFORMS, Fixes, Plan
+from loaderbench.profile.fixes.plan import FILES, SAMPLES, TRANSFORMS, Fixes
 from loaderbench.profile.recorder.channel import DataLoaderArgs
 from loaderbench.profile.session import applying
 from loaderbench.profile.session.collector import Session
@@ -87,7 +87,7 @@ def _advice(winner: Winner, offer: Offer, raced: LoaderOnRank, memory_mb: float 
         instruction=change[:1].upper() + change[1:] if is_pipeline else spelled(changes, raced.facts).instruction,
         from_second_epoch=bool(fixes.keep or changes.get("persistent_workers")),
         effects=_effects(changes, fixes, offer),
-        plan=asdict(Plan(offer.loader, offer.dataset, changes, fixes, memory_mb)) if offer.dataset else None,
+        plan=asdict(offer.plan(changes, fixes, memory_mb)) if offer.dataset else None,
     )
 
 

@@ -6,8 +6,10 @@ import importlib.util
 import itertools
 import math
 import multiprocessing
+import os
 import pickle
 import random
+import re
 import resource
 import sys
 import threading
@@ -21,7 +23,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
 from torch.utils.data._utils import worker
 from torch.utils.data.dataloader import _DatasetKind
 
@@ -41,7 +43,8 @@ _PASS_S, _FEWEST, _MOST = 0.15, 4, 1024  # the samples that are examined and com
 _FILL_S, _MOST_KEPT, _FILL_BYTES = 1.5, 2**16, 2**30  # for the samples that the race keeps
 _TIMEOUT_S = 120
 _FAULT_S, _NOTABLE = 1e-6, 0.03  # a page fault's cost, and the share of the time from which a fix is worth a run
-_FEWEST_RECAPTURES = 5
+_FEWEST_RECAPTURES, _MOST_WATCHED = 5, 20
+_MOST_PIXEL_DIFFERENCE = 8  # beyond which it is another picture, as when the dataset cuts out a box
 
 
 class UnsafeFix(Exception):
@@ -53,18 +56,23 @@ class KeptPart:
     """Some of the dataset, kept for the race."""
 
     store: Store
-    indices: list[Any]
+    batches: list[list[Any]]  # of indices
+    can_regroup: bool = True  # False for a batch sampler of the script's, which may put like with like
 
     def mixed_into(self, batches: Iterator[list[Any]], share: float) -> Iterator[list[Any]]:
         """These batches, of which that share of the samples is a kept one, as it would be over the whole dataset."""
-        kept, is_kept, owed = itertools.cycle(self.indices), set(self.indices), 0.0
+        indices = list(itertools.chain(*self.batches))
+        kept, kept_batches, is_kept, owed = itertools.cycle(indices), itertools.cycle(self.batches), set(indices), 0.0
         patience = itertools.count(1)  # a sampler may have nothing else to give
         others = (each for batch in batches for each in batch if each not in is_kept or not next(patience) % _MOST)
-        for size in map(len, batches):
+        for batch in batches:
             mixed = []
-            for _ in range(size):
+            for _ in batch if self.can_regroup else [0]:
                 is_due, owed = divmod(owed + share, 1)
-                mixed.append(next(kept if is_due else others))
+                if self.can_regroup:
+                    mixed.append(next(kept if is_due else others))
+                else:
+                    mixed = next(kept_batches) if is_due else batch
             yield mixed
 
 
@@ -89,6 +97,7 @@ class Audit:
         try:
             snapshot = Snapshot(self._loader.dataset)
             offer = replace(offer, dataset=signature(self._loader, snapshot), digest=snapshot.digest)
+            offer = replace(offer, watched_files=self._in_worker(partial(self._read_once, self._batches[0])))
             own = self._own_batches
             offer = self._in_worker(partial(self._examine, offer, self._batches))
             offer = replace(offer, is_random=own != self._in_worker(self._digests, seed=1))
@@ -113,6 +122,32 @@ class Audit:
         batch = self._batches[0]
         first = self._in_worker(states)
         return bool(first) and any(state in first for state in self._in_worker(states, seed=1))
+
+    @cached_property
+    def works_in_place(self) -> bool:
+        """Whether loading changes the dataset's arrays again and again, so that it matters how long a worker lives."""
+
+        def changes() -> bool:
+            fetcher, arrays = self._fetcher(), []
+            for _ in range(3):
+                for batch in batches:
+                    fetcher.fetch(batch)
+                arrays.append(Snapshot(self._loader.dataset).arrays)
+            return arrays[0] != arrays[1] or arrays[1] != arrays[2]
+
+        batches = self._batches
+        return self._is_indexed and self._in_worker(changes)
+
+    def _read_once(self, batch: Any) -> list[str]:
+        """The files that a worker reads for its first batch, and not when it makes that batch again."""
+        fetcher, opened = self._fetcher(), list[list[Any]]()
+        sys.addaudithook(lambda event, arguments: opened[-1].append(arguments[0]) if event == "open" else None)
+        for _ in range(2):
+            opened.append([])
+            fetcher.fetch(batch)
+        first, again = ({os.fsdecode(it) for it in each if not isinstance(it, int)} for each in opened)
+        once = sorted(path for path in first - again if not re.search(r"^/(proc|sys|dev)/|-packages/|\.pyc?$", path))
+        return once[:_MOST_WATCHED] if self._is_indexed else []
 
     # The samples that are compared
 
@@ -143,13 +178,13 @@ class Audit:
         return own
 
     def _digests(self, fixes: Fixes | None = None) -> list[bytes]:
-        """Of two passes. The second has other batches, since a sample may depend on the rest of its batch."""
+        """Of two passes. The second halves the batches, since a sample may depend on the rest of its batch."""
         problems: list[str] = []
         fetcher = self._fetcher(fixes, Store.create(4 * _MOST, _FILL_BYTES, problems.append), problems.append)
         again = self._batches
         if self._is_indexed:
-            indices, count = list(itertools.chain(*again)), max(2, len(again))
-            again = [indices[first::count] for first in range(count) if indices[first:]]
+            again = [half for batch in again for half in (batch[1::2], batch[::2]) if half]
+        vars(random)["_urandom"] = random.Random(random.getstate()[1][1]).randbytes  # which seeds `default_rng()`
         # Unpickling is what the script's process does with a worker's batch.
         batches = (pickle.loads(frozen(fetcher.fetch(batch))) for batch in [*self._batches, *again])
         digests = [hashlib.sha256(frozen(batch)).digest() for batch in batches]
@@ -235,6 +270,9 @@ class Audit:
             target = tuple(round(side * size / min(before.value.size)) for side in before.value.size)
             a, b = (np.asarray(each.value.convert("RGB").resize(target, 2), float) for each in (before, after))
             differences.append(np.abs(a - b).mean())
+        is_smaller = any(before.value.size != after.value.size for before, after in zip(whole, reduced, strict=True))
+        if not is_smaller or np.mean(differences) > _MOST_PIXEL_DIFFERENCE:
+            return offer
         return replace(offer, reduced_size=size, pixel_difference=float(np.mean(differences)))
 
     def _with_sizes(self, offer: Offer) -> Offer:
@@ -246,46 +284,61 @@ class Audit:
             fixes = Fixes(keep, offer.kept_steps if keep == TRANSFORMS else 0)
             try:
                 self.verify(fixes)
-                if size := self._fill(keep, fixes):
-                    keeps[keep] = size
+                size, entries = self._fill(keep, fixes)
+                keeps |= {keep: size} if size else {}
+                offer = replace(offer, entries=entries)
             except Exception as error:
                 declined.append(f"The dataset's {keep} are not kept, since {_reason(error)}.")
         return replace(offer, keeps=keeps, declined=declined)
 
-    def _fill(self, keep: str, fixes: Fixes) -> int:
-        """Returns the bytes that the whole dataset would take."""
+    def _fill(self, keep: str, fixes: Fixes) -> tuple[int, int]:
+        """Returns the bytes and the entries that the whole dataset would take."""
         ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
         store, length = Store.create(_MOST_KEPT, min(self._room // ranks, _FILL_BYTES), repr), len(self._loader.dataset)
-        wanted = list(
-            dict.fromkeys(itertools.islice(itertools.chain.from_iterable(self._fresh), min(length, _MOST_KEPT)))
-        )
+        batches, wanted = [], dict[Any, None]()
+        for batch in itertools.islice(self._fresh, min(length, _MOST_KEPT) // len(self._batches[0]) + 1):
+            if len(wanted) < min(length, _MOST_KEPT):
+                batches.append(batch)
+                wanted |= dict.fromkeys(batch)
 
-        def fill() -> tuple[int, int]:
+        def fill() -> tuple[int, int, int]:
             fetcher, deadline, found = self._fetcher(fixes, store), time.monotonic() + _FILL_S, list[bool]()
             fetcher.collate_fn, count, again = bool, 0, 0
-            with wrapped(store, "get", lambda get, key: found.append(bool(value := get(key))) or value):  # type: ignore[func-returns-value]
-                while count < len(wanted) and (count < _FEWEST or time.monotonic() < deadline):
-                    found.clear()
-                    fetcher.fetch(wanted[count : count + 1])
+
+            def get(original: Callable[[str], bytes | None], key: str) -> bytes | None:
+                found.append(bool(value := original(key)))
+                return value
+
+            with wrapped(store, "get", get):
+                for index in wanted:
+                    before = len(found)
+                    fetcher.fetch([index])
                     if store.is_full:
                         break
-                    count, again = count + 1, again + (bool(found) and all(found))
-            return count, again
+                    count, again = count + 1, again + (len(found) > before and all(found[before:]))
+                    if count >= _FEWEST and time.monotonic() > deadline:
+                        break
+            return count, again, len(found)
 
-        count, again = self._in_worker(fill)
+        count, again, lookups = self._in_worker(fill)
         if store.is_dropped:
             raise UnsafeFix("some of them turned out to vary")
         if not count:
             raise UnsafeFix("not even one fits into the memory that is allowed")
         store.stop_growing()
-        self.kept[keep] = KeptPart(store, wanted[:count])
-        if again < _FEWEST_RECAPTURES or wanted == sorted(wanted):
-            return math.ceil(store.size / count * length)
+        filled = set(itertools.islice(wanted, count))
+        # Of a batch that was filled only in part, that part is repeated.
+        parts = (([each for each in batch if each in filled], len(batch)) for batch in batches)
+        batches = [(part * size)[:size] for part, size in itertools.takewhile(lambda each: each[0], parts)]
+        self.kept[keep] = KeptPart(store, batches, type(self._loader.batch_sampler) is BatchSampler)
+        entries = math.ceil(lookups / count * length)
+        if again < _FEWEST_RECAPTURES or list(wanted) == sorted(wanted):
+            return math.ceil(store.size / count * length), entries
         # Samples share files. In a random order, how often one is met again tells how many there are.
         files = distinct = count - again
         while files < length and files * (1 - math.exp(-count / files)) < distinct - 0.5:
             files = math.ceil(1.02 * files)
-        return math.ceil(store.size / distinct * files)
+        return math.ceil(store.size / distinct * files), entries
 
     def _in_worker(self, work: Callable[[], T], seed: int = 0) -> T:
         context, loader = multiprocessing.get_context("fork"), self._loader

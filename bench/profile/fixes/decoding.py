@@ -16,6 +16,7 @@ from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
+import torch
 
 from loaderbench.profile.fixes.plan import FILES, Fixes
 from loaderbench.profile.fixes.snapshot import is_own_module
@@ -66,6 +67,7 @@ def _places(target: str) -> list[tuple[Any, str]]:
 
 def _identity(source: Any) -> str | None:
     """What tells this file, or these bytes, from all others. None if that is not certain."""
+    source = source.numpy() if type(source) is torch.Tensor else source
     if type(source) in (io.BytesIO, np.ndarray):
         return hashlib.sha256(source.getvalue() if type(source) is io.BytesIO else source.tobytes()).hexdigest()
     is_open = type(source) is io.BufferedReader and type(source.raw) is io.FileIO
@@ -93,10 +95,15 @@ def _remembered(store: Store, key: str, decode: Callable[[], Any]) -> Any:
 def _read_kept(store: Store, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Not for an open file, whose position the caller may rely on."""
     source, *options = args or [None]
-    is_plain = all(isinstance(each, _PLAIN) for each in (*options, *kwargs.values()))
+    is_plain = _is_plain([*options, *kwargs.values()])
     if not is_plain or isinstance(source, io.IOBase) or not (identity := _identity(source)):
         return original(*args, **kwargs)
     return _remembered(store, repr((name, identity, options, kwargs)), partial(original, *args, **kwargs))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether its `repr` says all about it."""
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, _PLAIN)
 
 
 def _kept_array(store: Store, original: Callable[..., Any], archive: Any, name: str) -> Any:

@@ -1,24 +1,30 @@
 """Applies a plan to a DataLoader. The script's dataset and transforms stay the objects that they were."""
 
+import copy
+import itertools
+import os
 import pkgutil
 import sys
+import time
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
 from loaderbench.profile.fixes.decoding import mended_decoders
 from loaderbench.profile.fixes.plan import FILES, SAMPLES, TRANSFORMS, Plan
 from loaderbench.profile.fixes.samples import KeptSamples
-from loaderbench.profile.fixes.snapshot import Snapshot, generator_states, outline, signature
+from loaderbench.profile.fixes.snapshot import Snapshot, differences, generator_states, outline, signature
 from loaderbench.profile.fixes.store import Store, room_to_keep
 from loaderbench.profile.fixes.transforms import ComposeRunner, Unsuited
 from loaderbench.profile.fixes.workers import reuse_memory, use_one_thread
 
-_FILES_PER_SAMPLE, _FEWEST_ENTRIES = 4, 4096  # for the size of the store's table
+_FEWEST_ENTRIES, _SLACK_BYTES = 4096, 2**20
+_LOOK_SHARE, _SOONEST_LOOK_S = 0.01, 0.1  # of the time, for looking at the dataset within an epoch
 
 
 def say(message: str) -> None:
@@ -38,74 +44,109 @@ class Mender:
         self.plan, self.store, self._tell = plan, store, tell
         self.is_applied = False
         self.differences: list[str] | None = None  # between the plan's dataset and the most similar of the others
+        self._settings = dict(plan.settings)  # those that have not been given up
         self._snapshot: Snapshot | None = None
         self._prefix = " " if store else ""  # of the keys, so that ranks share samples only if their datasets are equal
-        self._worker_state: Any = None  # what persistent workers were started with
-        self._uint8, self._may_persist, self._has_loaded = plan.fixes.uint8, True, False
+        self._dataset_id, self._worker_state = 0, list[Any]()  # the latter is what persistent workers started with
+        self._epoch: Callable[[], _Epoch | None] = lambda: None  # a weak reference to the latest
+        self._uint8, self._has_loaded, self._next_look = plan.fixes.uint8, False, 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has objects of its own, and takes its own snapshot."""
-        return vars(self) | {"_snapshot": None, "_worker_state": None}
+        return vars(self) | {"_snapshot": None, "_worker_state": [], "_epoch": type(None)}
 
     def install(self) -> "Mender":
         """From now on, the plan's loader is mended whenever the script iterates over it."""
         cls = pkgutil.resolve_name(self.plan.loader)
         original = cls.__iter__
-
-        @wraps(original)
-        def mended(loader: Any) -> Any:
-            if self._is_planned(loader):
-                self.begin_epoch(loader)
-            return original(loader)
-
-        cls.__iter__ = mended
+        cls.__iter__ = wraps(original)(lambda it: self.epoch(it, original) if self._is_planned(it) else original(it))
         return self
-
-    def begin_epoch(self, loader: Any) -> None:
-        fixes, settings = self.plan.fixes, dict(self.plan.settings)
-        if settings.get("persistent_workers") or fixes.keep in (SAMPLES, TRANSFORMS) or fixes.uint8:
-            self._look_for_change(loader)
-        if not self._may_persist:
-            settings["persistent_workers"], loader._iterator = False, None
-        if fixes.keep and not self.store:
-            length = len(loader.dataset) if hasattr(loader.dataset, "__len__") else 0
-            entries = max(_FEWEST_ENTRIES, length * (_FILES_PER_SAMPLE if fixes.keep == FILES else 1))
-            self.store = Store.for_host(entries, room_to_keep(self.plan.memory_mb), self._tell)
-        if settings.get("num_workers") and loader.prefetch_factor is None:
-            settings.setdefault("prefetch_factor", 2)
-        elif settings.get("num_workers") == 0:
-            settings |= {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}
-        kind = _MendedKind(loader._dataset_kind)
-        kind.mender, self.is_applied = self, True
-        vars(loader).update(settings, _dataset_kind=kind)  # DataLoader refuses to set some after its `__init__`
 
     def _is_planned(self, loader: Any) -> bool:
         """Once the loader has been found, its dataset may change, and it may be made anew for each epoch."""
         if getattr(loader._dataset_kind, "mender", None) is self:
             return True
-        differences = self._differing(outline(loader))
-        if not (differences or self.is_applied):
-            differences = self._differing(signature(loader, _snapshot_of(loader.dataset) or Snapshot()))
-        self.differences = min(differences, self.differences or differences, key=len)
-        return not differences
+        try:
+            found = differences(outline(loader), self.plan.dataset)
+            if not found and id(loader.dataset) != self._dataset_id:
+                found = differences(signature(loader, Snapshot(loader.dataset)), self.plan.dataset)
+        except Exception:  # such as a structure that is too deep
+            found = ["class"]
+        self.differences = [] if self.is_applied else min(found, self.differences or found, key=len)
+        return not found
 
-    def _differing(self, checksums: dict[str, str]) -> list[str]:
-        return [name for name, checksum in checksums.items() if checksum not in self.plan.dataset.get(name, "").split()]
+    def epoch(self, loader: Any, start: Callable[[Any], Any]) -> Any:
+        """The iterator for one pass over the loader. `start` is the loader's own `__iter__`."""
+        self.begin_epoch(loader)
+        adds_workers = loader._dataset_kind.own_workers == 0 < loader.num_workers
+        if not (adds_workers or self._settings.get("persistent_workers")):
+            return start(loader)
+        # Persistent workers have one iterator. A script may begin a second pass within the first, to log some samples.
+        if (earlier := self._epoch()) and earlier.batches is loader._iterator:
+            if loader._iterator._rcvd_idx < loader._iterator._send_idx:
+                loader._iterator = None
+            else:
+                earlier.batches = iter(())
+        epoch = _Epoch(start(loader), partial(self._look_within_epoch, loader, start) if adds_workers else None)
+        self._epoch = weakref.ref(epoch)
+        return epoch
 
-    def _look_for_change(self, loader: Any) -> None:
-        """Kept samples, and workers that outlive an epoch, would both hide what the script does to its dataset."""
-        earlier, now = self._snapshot, _snapshot_of(loader.dataset)
+    def begin_epoch(self, loader: Any) -> None:
+        plan, kind = self.plan, _MendedKind(loader._dataset_kind)
+        kind.mender, kind.own_workers = self, getattr(loader._dataset_kind, "own_workers", loader.num_workers)
+        self.is_applied, self._dataset_id = True, id(loader.dataset)
+        self._look_between_epochs(loader)
+        if plan.fixes.keep and not self.store:
+            # Far more than was estimated must be of no use, such as pictures that the dataset encodes and decodes.
+            room = min(
+                room_to_keep(plan.memory_mb), 2 * plan.kept_bytes + _SLACK_BYTES if plan.kept_bytes else sys.maxsize
+            )
+            self.store = Store.for_host(max(_FEWEST_ENTRIES, plan.kept_entries), room, self._tell)
+        vars(loader).update(self._settings, _dataset_kind=kind)  # DataLoader refuses to set some after its `__init__`
+        if loader.num_workers:
+            loader.prefetch_factor = loader.prefetch_factor or 2
+        else:
+            vars(loader).update(prefetch_factor=None, persistent_workers=False, timeout=0)
+
+    def _has_changed(self, loader: Any) -> bool:
+        """Since the last look. If it has, the samples that were kept are dropped."""
+        earlier, began = self._snapshot, time.monotonic()
+        now = _snapshot_of(loader.dataset)
+        self._next_look = began + max(_SOONEST_LOOK_S, (time.monotonic() - began) / _LOOK_SHARE)
         self._snapshot, self._prefix = now or Snapshot(), self._prefix or f"{now and now.digest} "
-        has_changed = not now or (earlier and earlier.digest != now.digest)
+        has_changed = not now or bool(earlier and earlier.digest != now.digest)
         if has_changed and self.store and self.plan.fixes.keep != FILES:
             self.store.drop("the dataset has changed")
-        if self.plan.settings.get("persistent_workers") and self._may_persist:
-            rest = _snapshot_of(loader.collate_fn, loader.worker_init_fn)
-            state = now and rest and (rest.digest, generator_states([*now.generators, *rest.generators]))
-            if has_changed or not state or (self._worker_state and self._worker_state != state):
-                self._may_persist = False
-                self._tell("Workers start anew in each epoch from here on, since the dataset has changed.")
-            self._worker_state = state
+        return has_changed
+
+    def _look_between_epochs(self, loader: Any) -> None:
+        """Kept samples, and workers that outlive an epoch, would both hide what the script does to its dataset."""
+        has_changed = self._has_changed(loader)
+        if not (self._settings.get("persistent_workers") and self._snapshot):
+            return
+        rest = _snapshot_of(loader.collate_fn, loader.worker_init_fn)
+        state: list[Any] = [os.path.getmtime(path) for path in self.plan.watched_files if os.path.exists(path)]  # noqa: PTH
+        state += [rest.digest, generator_states([*self._snapshot.generators, *rest.generators])] if rest else []
+        if has_changed or not rest or (self._worker_state and self._worker_state != state):
+            self._settings["persistent_workers"], loader._iterator = False, None
+            self._tell("Workers start anew in each epoch from here on, since the dataset has changed.")
+            if self.store and self.plan.fixes.keep != FILES:
+                self.store.drop("the dataset has changed")
+        self._worker_state = state
+
+    def _look_within_epoch(self, loader: Any, start: Callable[[Any], Any], epoch: "_Epoch") -> None:
+        """A script without workers may change its dataset at any step, and the workers that it was given never know."""
+        if time.monotonic() < self._next_look or not self._has_changed(loader):
+            return
+        self._settings |= {"num_workers": 0, "persistent_workers": False}
+        self._tell("The script loads without workers from here on, since it changes its dataset within an epoch.")
+        epoch.before_batch, loader._iterator = None, None
+        if not isinstance(loader.dataset, IterableDataset):  # a stream cannot go on in another process
+            rest, workers = copy.copy(loader), epoch.batches
+            vars(rest)["batch_sampler" if loader._auto_collation else "sampler"] = workers._sampler_iter
+            workers._sampler_iter = iter(())  # so they finish only the batches that they have begun
+            self.begin_epoch(rest)
+            epoch.batches = itertools.chain(workers, start(rest))
 
     def mend_fetcher(self, fetcher: Any) -> None:
         """Called where batches are made: in each worker, or in the script's process."""
@@ -158,10 +199,35 @@ def _snapshot_of(*roots: Any) -> Snapshot | None:
         return None
 
 
+class _Epoch:
+    """One pass over a loader, whose batches can be switched to another source."""
+
+    def __init__(self, batches: Any, before_batch: Callable[["_Epoch"], None] | None) -> None:
+        self.batches, self.before_batch, self._first = batches, before_batch, batches
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> Any:
+        if self.before_batch:
+            self.before_batch(self)
+        return next(self.batches)
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_first"), name)
+
+
 class _MendedKind(int):
     """A DataLoader hands its kind of dataset to every worker, so the mender travels with that."""
 
     mender: Mender
+    own_workers: int  # as the script set them
 
 
 def _create_fetcher(original: Callable[..., Any], kind: int, *args: Any) -> Any:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from loaderbench.profile.fixes.plan import Fixes, Plan
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,8 @@ class Offer:
     digest: str = ""  # ranks with the same one share what they keep
     room: int = 0  # the bytes that may be kept on this host
     keeps: dict[str, int] = field(default_factory=dict)  # by `Fixes.keep`: the bytes that the whole dataset would take
+    entries: int = 0  # in which it would be kept
+    watched_files: list[str] = field(default_factory=list)
     kept_steps: int = 0
     last_kept: str | None = None  # the class of the last transform that is kept
     cheaper: list[str] = field(default_factory=list)  # the fields of `Fixes` that are worth switching on
@@ -23,6 +28,10 @@ class Offer:
 
     def share_that_fits(self, keep: str | None) -> float:
         return min(1.0, self.room / self.keeps[keep]) if keep else 1.0
+
+    def plan(self, settings: dict[str, Any], fixes: Fixes, memory_mb: float | None) -> Plan:
+        kept = (self.keeps[fixes.keep], self.entries) if fixes.keep else (0, 0)
+        return Plan(self.loader, self.dataset, settings, fixes, memory_mb, *kept, self.watched_files)
 
     @classmethod
     def of_ranks(cls, offers: Sequence["Offer"]) -> "Offer":

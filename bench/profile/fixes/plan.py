@@ -1,6 +1,6 @@
 """What is to be done to a loader."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 SAMPLES, TRANSFORMS, FILES = "samples", "transforms", "files"
@@ -24,6 +24,9 @@ class Plan:
     settings: dict[str, Any]  # the DataLoader's arguments that change
     fixes: Fixes
     memory_mb: float | None = None  # for what is kept. By default, half of the memory that is free when loading begins
+    kept_bytes: int = 0  # that the whole dataset was estimated to take, and in how many entries
+    kept_entries: int = 0
+    watched_files: list[str] = field(default_factory=list)  # which a worker reads only once
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Plan":

@@ -4,11 +4,15 @@ To run it twice would miss an augmentation that is rare. So its generators are w
 every sample, and its code is read for what did not run.
 """
 
+import ast
+import dis
 import gc
 import inspect
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -17,15 +21,17 @@ from loaderbench.profile.fixes.snapshot import (
     GLOBAL_GENERATORS,
     Snapshot,
     code_names,
+    codes_in,
     generator_states,
+    global_names,
     is_own_code,
     nested_datasets,
 )
 
 _ENTROPY_MODULES, _ENTROPY_CALLS = ("random", "secrets", "uuid"), ("urandom", "getrandom")
 _SUSPECT = re.compile(
-    r"(^|_)rand|^Rand|(^|_)rng|shuffle|^choice|permutation|^sample$|uniform|^normal_?$|bernoulli|multinomial|dropout"
-    r"|secrets|uuid|epoch|^(time|time_ns|perf_counter|monotonic|now|getpid|get_worker_info|get_rank|environ|getenv)$"
+    r"(^|_)rand|^Rand|(^|_)rng|shuffle|^choice$|permutation|uniform|^normal_?$|bernoulli|multinomial|dropout"
+    r"|secrets|uuid|epoch|^(time_ns|perf_counter|monotonic|now|getpid|get_worker_info|get_rank|environ|getenv)$"
 )
 _Call = tuple[CodeType, dict[str, Any], Any]  # a function's code and globals, and its `self`
 
@@ -54,10 +60,10 @@ class RandomnessProbe:
         if any("epoch" in name for each in nested_datasets(self._dataset) for name in dir(each)):
             return "it is told the epoch, and so may change with it"
         for code in _reachable(calls):
-            names = code_names(code)
-            for name in filter(_SUSPECT.search, names):
-                if not (name == "time" and "sleep" in names):
-                    return f"{code.co_name} uses `{name}`, and so may give something else in another epoch"
+            names = _usual_names(code)
+            reads_clock = "time" in global_names(code) and "sleep" not in names
+            if name := next(filter(_SUSPECT.search, names), "time" * reads_clock):
+                return f"{code.co_name} uses `{name}`, and so may give something else in another epoch"
         return None
 
     def own_draws(self, work: Callable[[], object]) -> list[Any]:
@@ -89,6 +95,22 @@ def _watch_calls(work: Callable[[], object]) -> tuple[list[_Call], bool]:
     return list(filter(None, calls.values())), bool(entropy)
 
 
+def _usual_names(code: CodeType) -> list[str]:
+    """Without those of `except` blocks, which often draw another sample. If one runs, the draw is seen in the job."""
+    handled: set[int | None] = set()
+    with suppress(OSError, SyntaxError, TypeError):
+        lines, first = inspect.getsourcelines(code)
+        for node in ast.walk(ast.parse(textwrap.dedent("".join(lines)))):
+            if isinstance(node, ast.ExceptHandler):
+                handled.update(range(first + node.lineno - 1, first + (node.end_lineno or 0)))
+    names = list(code.co_freevars)
+    for each in codes_in(code):
+        lines_at = {offset: line for start, end, line in each.co_lines() for offset in range(start, end, 2)}
+        steps = (step for step in dis.get_instructions(each) if lines_at.get(step.offset) not in handled)
+        names += [step.argval for step in steps if step.opcode in dis.hasname]
+    return sorted(names)
+
+
 def _reachable(calls: list[_Call]) -> Iterator[CodeType]:
     """These functions, and the script's own that they name, whether or not those ran."""
     seen = set()
@@ -105,5 +127,7 @@ def _reachable(calls: list[_Call]) -> Iterator[CodeType]:
             members = [inspect.getattr_static(holder, name, None) for name in (*names, *methods)]
             for member in [holder, *members]:
                 function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
-                if type(function) is FunctionType and is_own_code(function.__globals__):
-                    calls.append((function.__code__, function.__globals__, holder))
+                function = inspect.getattr_static(function, "__wrapped__", function)  # numba has a generator of its own
+                for each in (member, function):
+                    if type(each) is FunctionType and is_own_code(each.__globals__):
+                        calls.append((each.__code__, each.__globals__, holder))

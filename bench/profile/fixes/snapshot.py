@@ -9,6 +9,7 @@ import random
 import re
 import sys
 import zlib
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -22,7 +23,11 @@ import torch
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 _COMPOSE_MODULES = ("torchvision.transforms.transforms", "torchvision.transforms.v2._container")
-_WHOLE_BYTES, _BLOCKS, _BLOCK = 2**26, 256, 1024  # a larger array is checked in so many blocks of so many values
+_WHOLE_BYTES, _BLOCKS, _BLOCK = (
+    2**30,
+    256,
+    1024,
+)  # a larger or a read-only array is checked in so many blocks of so many values
 _NOT_THE_SCRIPT = {*sys.stdlib_module_names, __name__.partition(".")[0]}
 _PATHS = 200  # of a list, from which its folder is told
 
@@ -32,6 +37,7 @@ class Snapshot(pickle.Pickler):
 
     Attributes:
         digest: Changes with any of it, apart from the states of generators.
+        arrays: The checksums of its arrays and tensors alone.
         generators: The random generators among it, without the global ones.
         composes: The Composes among it, and their like.
         functions: The script's own functions and methods among it.
@@ -46,9 +52,24 @@ class Snapshot(pickle.Pickler):
         self.composes: list[Any] = []
         self.functions: list[FunctionType] = []
         self.referred: dict[str, Any] = {}
+        self.arrays: list[bytes] = []
+        self._spaces: list[dict[str, Any]] = []
         self.dump(roots)
+        self._dump_spaces()
         self.clear_memo()
         self.digest = checksum.hexdigest()
+
+    def _dump_spaces(self) -> None:
+        """Of a module or the script's arguments, only what the dataset's code names counts: the rest may well change."""
+        dumped: set[tuple[int, str]] = set()
+        while True:
+            names = {name for function in self.functions for name in _words(function.__code__)}
+            pairs = ((number, name) for number, space in enumerate(self._spaces) for name in space)
+            wanted = [it for it in pairs if it not in dumped and (it[1] in names or not self.functions)]
+            if not wanted:
+                return
+            dumped.update(wanted)
+            self.dump([(name, self._spaces[number][name]) for number, name in wanted if not name.startswith("__")])
 
     def reducer_override(self, value: Any) -> Any:
         # The contents go in as the state, which is pickled after the object has been noted: cycles then end.
@@ -64,14 +85,18 @@ class Snapshot(pickle.Pickler):
                 return value.detach().numpy()
             return tuple(value.shape), 0 if value.is_inference() else value._version
         if issubclass(cls, np.ndarray):
-            return value.shape, str(value.dtype), value.tolist() if value.dtype.hasobject else _checksum(value)
+            if value.dtype.hasobject:
+                return value.tolist()
+            self.arrays.append(_checksum(value))
+            return value.shape, str(value.dtype), self.arrays[-1]
         if cls is FunctionType:
             return self._of_function(value)
         if issubclass(cls, type):
             own = [base for base in value.__mro__ if is_own_module(sys.modules.get(base.__module__))]
             return value.__qualname__, [_members(base) for base in own]
-        if issubclass(cls, ModuleType):
-            return cls.__name__
+        if issubclass(cls, ModuleType) or cls in (Namespace, SimpleNamespace):
+            self._spaces += [vars(value)] if is_own_module(value) or not issubclass(cls, ModuleType) else []
+            return None
         if issubclass(cls, property | staticmethod | classmethod):
             return value.fget if isinstance(value, property) else value.__func__
         if cls.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj"):
@@ -93,9 +118,7 @@ class Snapshot(pickle.Pickler):
             return function.__qualname__, cells
         self.functions.append(function)
         code, space = function.__code__, function.__globals__
-        used = {name: space[name] for name in _global_names(code) if name in space}
-        for name, module in [each for each in used.items() if is_own_module(each[1])]:
-            used |= {f"{name}.{each}": vars(module)[each] for each in code_names(code) if each in vars(module)}
+        used = {name: space[name] for name in global_names(code) if name in space}
         self.referred |= used
         return _code_text(code), cells, function.__defaults__, function.__kwdefaults__, used
 
@@ -130,34 +153,53 @@ def _generator_state(generator: Any) -> Any:
 
 def outline(loader: Any) -> dict[str, str]:
     """The part of `signature` that is quick to tell."""
-    length = None
+    length = 0
     with suppress(Exception):  # iterable datasets refuse with all sorts of errors
         length = len(loader.dataset)
     classes = [type(each).__name__ for each in nested_datasets(loader.dataset)]
-    return _checksums({"class": classes, "length": length, "sampler": type(loader.sampler).__name__})
+    return {"class": _crc(classes), "length": str(length), "sampler": _crc(type(loader.sampler).__name__)}
 
 
 def signature(loader: Any, snapshot: Snapshot) -> dict[str, str]:
     """What tells a loader's dataset from others, and stays the same from run to run, whatever the seed."""
     values = [value for each in nested_datasets(loader.dataset) for value in getattr(each, "__dict__", {}).values()]
-    return outline(loader) | _checksums(
-        {
-            "code": sorted({_code_text(function.__code__) for function in snapshot.functions}),
-            "transforms": [re.sub(r" at 0x\w+", "", repr(steps_of(compose))) for compose in snapshot.composes],
-            "folder": sorted(set(filter(None, map(_folder_of, [*values, *snapshot.referred.values()])))),
-        }
-    )
+    values += snapshot.referred.values()
+    # A single path may be the run's own output folder, so the folders of lists of files come first.
+    listed = (value for value in values if isinstance(value, list))
+    folders = set(filter(None, map(_folder_of, listed))) or set(filter(None, map(_folder_of, values))) or {""}
+    # Long decimals were computed, as a mean of the data is.
+    steps = [re.sub(r" at 0x\w+|\d\.\d{4,}", "", repr(steps_of(compose))) for compose in snapshot.composes]
+    return outline(loader) | {
+        "code": _crc(sorted({_code_text(function.__code__) for function in snapshot.functions})),
+        "transforms": _crc(steps),
+        "folder": " ".join(sorted(map(_crc, folders))),
+    }
 
 
-def _checksums(parts: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{zlib.crc32(ascii(part).encode()):08x}" for name, part in parts.items()}
+def differences(found: dict[str, str], planned: dict[str, str]) -> list[str]:
+    """The parts of a signature in which none of the planned values is found. A random split's length varies a little."""
+
+    def agrees(name: str, value: str, other: str) -> bool:
+        return value == other or (
+            name == "length" and abs(int(value) - int(other)) < min(3 * int(other) ** 0.5, int(other) / 20)
+        )
+
+    return [
+        name
+        for name, values in found.items()
+        if not any(agrees(name, value, other) for value in values.split() for other in planned.get(name, "").split())
+    ]
+
+
+def _crc(part: object) -> str:
+    return f"{zlib.crc32(ascii(part).encode()):08x}"
 
 
 def nested_datasets(dataset: Any) -> Iterator[Any]:
     """The dataset, and those within a Subset, a ConcatDataset and their like."""
     yield dataset
-    attributes = getattr(dataset, "__dict__", {})
-    for inner in [attributes.get("dataset"), *list(attributes.get("datasets") or ())[:8]]:
+    one, several = (getattr(dataset, "__dict__", {}).get(name) for name in ("dataset", "datasets"))
+    for inner in [one, *(several[:8] if isinstance(several, list | tuple) else ())]:
         if isinstance(inner, torch.utils.data.Dataset) and inner is not dataset:
             yield from nested_datasets(inner)
 
@@ -172,10 +214,11 @@ def _folder_of(value: Any) -> str | None:
 
 
 def _checksum(array: Any) -> bytes:
-    if array.nbytes > (_BLOCKS * _BLOCK if isinstance(array, np.memmap) else _WHOLE_BYTES):
+    is_whole = array.flags.writeable and not isinstance(array, np.memmap)
+    if array.nbytes > (_WHOLE_BYTES if is_whole else _BLOCKS * _BLOCK):
         starts = range(0, array.size, array.size // _BLOCKS + 1)
         array = np.concatenate([array.flat[start : start + _BLOCK] for start in starts])
-    return zlib.crc32(array.tobytes()).to_bytes(4, "little")
+    return zlib.crc32(array.tobytes() if array.nbytes < 2**20 else array.ravel("K").view("uint8")).to_bytes(4, "little")
 
 
 def is_own_code(space: dict[str, Any]) -> bool:
@@ -196,26 +239,32 @@ def _members(cls: type) -> dict[str, Any]:
     return {name: each for name, each in members.items() if type(each) is FunctionType or not name.startswith("__")}
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
 def code_names(code: CodeType) -> list[str]:
     """The globals, attributes and outer variables that a function names."""
-    return sorted({name for each in _codes(code) for name in each.co_names + each.co_freevars})
+    return sorted({*code.co_freevars, *(name for each in codes_in(code) for name in each.co_names)})
 
 
 @cache
-def _global_names(code: CodeType) -> list[str]:
-    steps = (step for each in _codes(code) for step in dis.get_instructions(each))
+def _words(code: CodeType) -> list[str]:
+    """Its names, and its strings, which `getattr` may be given."""
+    return [*code_names(code), *(it for each in codes_in(code) for it in each.co_consts if isinstance(it, str))]
+
+
+@cache
+def global_names(code: CodeType) -> list[str]:
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
     return sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
 
 
 @cache
 def _code_text(code: CodeType) -> str:
     """Without line numbers, so that a function may move in its file."""
-    constants = [[it for it in each.co_consts if isinstance(it, int | float | str)] for each in _codes(code)]
-    return repr(([each.co_code for each in _codes(code)], code_names(code), constants))
+    constants = [[it for it in each.co_consts if isinstance(it, int | float | str)] for each in codes_in(code)]
+    return repr(([each.co_code for each in codes_in(code)], code_names(code), constants))

@@ -109,6 +109,12 @@ class Replayer:
                 "each worker would draw the same numbers from the dataset's own generator, in every epoch: "
                 "seed it in a `worker_init_fn`, from get_worker_info().seed"
             )
+        # A worker that lasts one epoch starts from the dataset as the script holds it. Others keep what they did to it.
+        lasts, own_last = (bool(it["persistent_workers"] or not it["num_workers"]) for it in (settings, vars(own)))
+        if self._audit and (lasts != own_last or (lasts and workers != own.num_workers)) and self._audit.works_in_place:
+            raise DifferentSamples(
+                "changes that the dataset makes to its own arrays would add up differently: copy a sample before changing it"
+            )
         if self._audit and fixes:
             self._audit.verify(Fixes(**fixes))
 
