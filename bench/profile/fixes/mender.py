@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import os
 import pkgutil
 import sys
 import time
@@ -10,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
@@ -125,7 +125,7 @@ class Mender:
         if not (self._settings.get("persistent_workers") and self._snapshot):
             return
         rest = _snapshot_of(loader.collate_fn, loader.worker_init_fn)
-        state: list[Any] = [os.path.getmtime(path) for path in self.plan.watched_files if os.path.exists(path)]  # noqa: PTH
+        state: list[Any] = [file.stat().st_mtime_ns for file in map(Path, self.plan.watched_files) if file.exists()]
         state += [rest.digest, generator_states([*self._snapshot.generators, *rest.generators])] if rest else []
         if has_changed or not rest or (self._worker_state and self._worker_state != state):
             self._settings["persistent_workers"], loader._iterator = False, None

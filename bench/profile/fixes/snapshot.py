@@ -60,7 +60,7 @@ class Snapshot(pickle.Pickler):
         self.digest = checksum.hexdigest()
 
     def _dump_spaces(self) -> None:
-        """Of a module or the script's arguments, only what the dataset's code names counts: the rest may well change."""
+        """Of a module or the script's arguments, only what the dataset's code names counts: the rest may change."""
         dumped: set[tuple[int, str]] = set()
         while True:
             names = {name for function in self.functions for name in _words(function.__code__)}
@@ -177,7 +177,7 @@ def signature(loader: Any, snapshot: Snapshot) -> dict[str, str]:
 
 
 def differences(found: dict[str, str], planned: dict[str, str]) -> list[str]:
-    """The parts of a signature in which none of the planned values is found. A random split's length varies a little."""
+    """The parts of a signature in which none of the planned values is found. A random split's length varies."""
 
     def agrees(name: str, value: str, other: str) -> bool:
         return value == other or (

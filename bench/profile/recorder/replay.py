@@ -113,7 +113,7 @@ class Replayer:
         lasts, own_last = (bool(it["persistent_workers"] or not it["num_workers"]) for it in (settings, vars(own)))
         if self._audit and (lasts != own_last or (lasts and workers != own.num_workers)) and self._audit.works_in_place:
             raise DifferentSamples(
-                "changes that the dataset makes to its own arrays would add up differently: copy a sample before changing it"
+                "the dataset's changes to its own arrays would add up differently: copy a sample before changing it"
             )
         if self._audit and fixes:
             self._audit.verify(Fixes(**fixes))
