@@ -49,7 +49,7 @@ def test_a_fix_is_faster_and_its_undoing_fails_the_gate(compared):
     assert said.splitlines() == [
         "Faster: training runs 2.00× (1.94–2.06) as fast, from 25.0 to 50.0 samples/s.",
         "The script waited for data 75% of the time, and now waits 50%.",
-        "Slowest now: data.py:7  rows = read(path)    90% of loading.",
+        "Slowest now: data.py:7  rows = read(path)    90% of loading, CPU",
         "No slow-down was shown.",
     ]
     assert compared(fast, slow)[0] == 1

@@ -32,8 +32,14 @@ def test_slow_lines_stand_in_their_source_as_text_with_the_facts(profile, tmp_pa
     ]
     assert "<code>    if a &lt;b&gt; c: read(&#39;&lt;/code&gt;&lt;img&gt;&#39;)</code>" in page
     assert not re.search("<[iu]>|<img>", page)
-    assert "1.8 MB by numpy, of which the batch keeps 66.0 kB" in page
-    assert "2.0 MB, 100% of it float64" in page
+    assert "<li>Each sample inflates 1.8 MB to use 66.0 kB.</li>" in page
+    assert "<li>A batch holds 2.0 MB, 100% of it as float64.</li>" in page
+
+
+def test_a_loop_without_a_loader_has_a_page_for_its_lines(profile, tmp_path):
+    line = SlowLine("train.py", 9, "get_batch", "time.sleep(0.02)", "time.sleep", 0.5, "waiting")
+    write_page(replace(profile, loaders=[], findings=[], step_lines=[line]), tmp_path)
+    assert "<span>9</span><code>time.sleep(0.02)</code>" in (tmp_path / "profile.html").read_text()
 
 
 def test_the_timeline_marks_the_intervals_that_no_loader_fills(profile):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from loaderbench.errors import UsageError
 from loaderbench.formatting import amount, times
-from loaderbench.profile.analysis import answer
+from loaderbench.profile.analysis import answer, line_text
 from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile, SlowLine
 from loaderbench.report.terminal import show
 from loaderbench.results.statistics import MARGIN, Interval, LogStats, Verdict, ratio
@@ -137,7 +137,7 @@ def _equal_spans(loader: LoaderProfile) -> tuple[list[float], int]:
 
 def _epochs(profile: Profile, loader: LoaderProfile) -> tuple[int, list[float]]:
     """The batches in an epoch, and the waits at the starts of the epochs after the first."""
-    length = getattr(loader, "first_epoch_batches", None)
+    length = loader.first_epoch_batches
     peeks = int(length == 1 and loader.batches > loader.epochs)  # as with `next(iter(loader))` before training
     if peeks or not length:  # the most that it can be: a job that was ended has a short last epoch
         length = loader.batches // max(1, loader.epochs - peeks - (profile.was_stopped or bool(profile.exit_status)))
@@ -223,8 +223,7 @@ def _slowest_text(profile: Profile) -> str:
     loader = profile.worst
     assert loader
     if slowest := _slowest_line(profile):
-        line, whole = slowest
-        return f"Slowest now: {line.file}:{line.line}  {line.code}    {line.share:.0%} of {whole}."
+        return f"Slowest now: {line_text.quoted(*slowest)}"
     if profile.bottleneck == "loader":
         stage = next((f", with {share:.0%} of it in {name}" for name, share in loader.stages.items()), "")
         return f"Slowest now: loading at {loader.name}{stage}."

@@ -8,9 +8,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from loaderbench.formatting import amount, byte_size, counted, duration, percent
-from loaderbench.profile.analysis import answer
-from loaderbench.profile.fields import LoaderProfile, LoadingFacts, Profile, SlowLine
+from loaderbench.formatting import amount, duration
+from loaderbench.profile.analysis import answer, line_text
+from loaderbench.profile.fields import LoaderProfile, Profile, SlowLine
 from loaderbench.report.figures.canvas import Chart, Plot, fitted
 from loaderbench.report.figures.gallery import draw_figures
 from loaderbench.report.page import template_environment
@@ -24,23 +24,25 @@ _DASHES = ("-", "--", ":")
 
 
 def write_page(profile: Profile, out: Path) -> None:
-    if (worst := profile.worst) is None:
+    worst = profile.worst
+    if not (worst or profile.step_lines):
         (out / answer.PAGE).unlink(missing_ok=True)  # an earlier run's page would be taken for this one's
         return
-    shown = [worst, *(each for each in profile.loaders if each is not worst and each.timeline)]
+    others = [each for each in profile.loaders if each is not worst and each.timeline]
     charts = {
-        "timeline": [_timeline(shown)] if worst.timeline else [],
-        "stages": [_stages(worst)] if worst.stages else [],
-        "memory": [_memory(worst)] if any(worker.memory_mb[1:] for worker in worst.workers) else [],
+        "timeline": [_timeline([worst, *others])] if worst and worst.timeline else [],
+        "stages": [_stages(worst)] if worst and worst.stages else [],
+        "memory": [_memory(worst)] if worst and any(worker.memory_mb[1:] for worker in worst.workers) else [],
     }
     context = {
         "profile": profile,
         "answer": answer.lines(profile),
         "findings": answer.open_findings(profile),
         "gain_text": answer.gain_text,
-        "loading_lines": _worth_showing(worst.lines),
+        "loading_lines": _worth_showing(worst.lines if worst else []),
         "step_lines": _worth_showing(profile.step_lines),
-        "facts": dict(_facts(worst.facts)),
+        "facts": line_text.fact_sentences(worst, everything=True) if worst else [],
+        "kind_text": line_text.kind_text,
         "pictures": draw_figures(charts, Palette([]), out / "figures"),
     }
     with replacing(out / answer.PAGE) as temporary:
@@ -50,30 +52,6 @@ def write_page(profile: Profile, out: Path) -> None:
 
 def _worth_showing(lines: Sequence[SlowLine]) -> list[SlowLine]:
     return [line for line in lines[:_MOST_LINES] if line.share >= _LEAST_SHARE]
-
-
-def _facts(facts: LoadingFacts) -> Iterator[tuple[str, str]]:
-    """Those that are known, each with its heading."""
-    if facts.decoded_bytes:
-        used = f", of which the batch keeps {byte_size(facts.used_bytes)}" if facts.used_bytes else ""
-        if (facts.used_bytes or 0) > facts.decoded_bytes:
-            used = f", and enlarged to {byte_size(facts.used_bytes or 0)}"
-        yield "Decoded for a sample", f"{byte_size(facts.decoded_bytes)} by {facts.decoder}{used}"
-    if facts.read_bytes and facts.read_bytes >= 100:  # less is the noise of reading the counter
-        yield "Read for a sample", f"{byte_size(facts.read_bytes)}, apart from memory maps"
-    if facts.files_opened:
-        each = f", at {amount(facts.open_ms)} ms each" if facts.open_ms else ""
-        yield "Files opened for a sample", f"{facts.files_opened:.3g}{each}"
-    if facts.file_system:
-        yield "File system", facts.file_system
-    if facts.native_threads:
-        whose = f", started by {facts.thread_library}" if facts.thread_library else ""
-        yield "Computing in each worker", f"{counted(facts.native_threads, 'further thread')}{whose}"
-    if facts.batch_bytes:
-        wide = f", {percent(facts.float64_share)} of it float64" if facts.float64_share else ""
-        yield "A batch", f"{byte_size(facts.batch_bytes)}{wide}"
-    if facts.load_spread is not None:
-        yield "A batch's loading time", f"varies by {percent(facts.load_spread)} (the standard deviation)"
 
 
 def _timeline(loaders: Sequence[LoaderProfile]) -> Chart:
@@ -129,7 +107,7 @@ def _outline(loader: LoaderProfile) -> Iterator[tuple[float, float]]:
 
 
 def _stages(loader: LoaderProfile) -> Chart:
-    stages = dict(islice(loader.stages.items(), _MOST_STAGES))
+    stages = {name: share for name, share in islice(loader.stages.items(), _MOST_STAGES) if share}
 
     def draw(axes: Axes, _: Palette) -> list[Artist]:
         bars = axes.barh(range(len(stages)), list(stages.values()), color=SERIES[0])
