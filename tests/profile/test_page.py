@@ -7,13 +7,15 @@ import pytest
 from torch.utils.data import DataLoader
 
 from loaderbench.profile.analysis.page import _gaps, write_page
-from loaderbench.profile.fields import LoadingFacts, SlowLine, TimelineSpan
+from loaderbench.profile.fields import Advice, LoadingFacts, RaceSummary, SlowLine, TimelineSpan
 from profiling import Slow, profile_of
 
 
 @pytest.fixture
-def profile(clock):
-    return profile_of(DataLoader(Slow(12, 0.03)), 0.01)
+def profile(clock, monkeypatch):
+    profile = profile_of(DataLoader(Slow(12, 0.03)), 0.01)
+    monkeypatch.undo()  # the processes that draw the charts need a clock that runs
+    return profile
 
 
 def test_slow_lines_stand_in_their_source_as_text_with_the_facts(profile, tmp_path):
@@ -40,6 +42,15 @@ def test_a_loop_without_a_loader_has_a_page_for_its_lines(profile, tmp_path):
     line = SlowLine("train.py", 9, "get_batch", "time.sleep(0.02)", "time.sleep", 0.5, "waiting")
     write_page(replace(profile, loaders=[], findings=[], step_lines=[line]), tmp_path)
     assert "<span>9</span><code>time.sleep(0.02)</code>" in (tmp_path / "profile.html").read_text()
+
+
+def test_advice_is_numbered_as_apply_counts_it_and_what_changes_data_stands_apart(profile, tmp_path):
+    kept = Advice("Keep <b>", "a.py:1", 3, 2, 4, "pipeline", effects=["It takes 1 GB."], plan={"keep": 1})
+    reduced = replace(kept, change="Decode less", changes_data=True, pixel_difference=1.26)
+    race = RaceSummary(10, 4, 0.7, True, [], None, declined=["The samples are random."])
+    write_page(replace(profile, advice=[kept], set_apart=[reduced], race=race), tmp_path)
+    in_order = ["1. Keep &lt;b&gt;", "It takes 1 GB.", ":1 --", "data may change", "2. Decode", "1.3 of 255", "random."]
+    assert re.search(".*".join(in_order), (tmp_path / "profile.html").read_text(), re.DOTALL)
 
 
 def test_the_timeline_marks_the_intervals_that_no_loader_fills(profile):

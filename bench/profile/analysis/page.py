@@ -1,5 +1,6 @@
 """Renders a `Profile` as profile.html, with its figures."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
@@ -38,6 +39,7 @@ def write_page(profile: Profile, out: Path) -> None:
         "profile": profile,
         "answer": answer.lines(profile),
         "findings": answer.open_findings(profile),
+        "folder": shlex.quote(str(out)),
         "gain_text": answer.gain_text,
         "loading_lines": _worth_showing(worst.lines if worst else []),
         "step_lines": _worth_showing(profile.step_lines),
