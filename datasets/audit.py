@@ -59,6 +59,8 @@ class ContentAudit:
     def compare(self, batch: Batch) -> None:
         ids = list(map(int, batch["id"]))
         for name, expected in self.work.collate([self.work.process(self.data.row(id)) for id in ids]).items():
+            if _is_identical(batch.get(name), expected):  # many times faster than the comparison below
+                continue
             try:
                 torch.testing.assert_close(batch.get(name), expected, rtol=0, atol=self.bound, check_device=False)
             except (AssertionError, TypeError):
@@ -75,3 +77,8 @@ class ContentAudit:
     def augmentation_problem(self, batches: Sequence[Any]) -> str | None:
         """`batches` are the `augmentations` of every rank over two epochs."""
         return None
+
+
+def _is_identical(found: Any, expected: Any) -> bool:
+    are_tensors = isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor)
+    return are_tensors and found.dtype == expected.dtype and torch.equal(found.cpu(), expected)

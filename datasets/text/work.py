@@ -1,6 +1,6 @@
 """The work that every loader does on text: tokenise, unless that was done, and pad."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class TextWork(PaddedWork):
     stored: Schema
     sequence_length: int
     tokenizer: Tokenizer | None  # if the rows hold text
+    skips_payload: bool = False  # each document is one token
 
     @property
     def decoder(self) -> str:  # type: ignore[override]
@@ -31,8 +32,13 @@ class TextWork(PaddedWork):
         return self.stored
 
     def decode(self, payload: Any) -> NDArray[np.int64]:
+        if self.skips_payload:
+            return np.zeros(1, np.int64)
         tokens = self.tokenizer.encode(bytes(payload)) if self.tokenizer else payload
         return np.array(tokens[: self.sequence_length], np.int64)
+
+    def for_ids(self) -> "TextWork":
+        return replace(self, skips_payload=True)
 
     def process(self, row: Row) -> Sample:
         tokens = self.decode(row[self.stored.payload.name])

@@ -12,6 +12,8 @@ from loaderbench.datasets import catalog
 from loaderbench.datasets.audio.work import AudioWork
 from loaderbench.datasets.image.geometry import Size
 from loaderbench.datasets.image.work import ImageWork
+from loaderbench.datasets.text.source import RandomText
+from loaderbench.datasets.text.work import TextWork
 from loaderbench.datasets.video.work import VideoWork
 
 
@@ -27,6 +29,7 @@ def ids_and_next_draw(work, rows):
         ("random_photos", ImageWork("classification", Size(32, 32), "imagenet", reduced_decode=True)),
         ("random_photos", ImageWork("classification", Size(32, 32), augment=False, rect=True)),
         ("random_boxes", ImageWork("detection", Size(32, 32), finishes_on_device=True)),
+        ("random_text", TextWork(RandomText().schema, 64, None)),
         ("random_audio", AudioWork(16_000, 2, mel_bins=8)),
         ("random_video", VideoWork(4, 2, Size(16, 16))),
     ],
