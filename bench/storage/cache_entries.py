@@ -31,6 +31,8 @@ _SHOWN_KNOBS = ("samples", "labels", "tokenizer", "short_side")
 
 Kind = Literal["copy", "index", "format", "unfinished", "minio", "download"]
 
+_CHANGED = "its source, or how it is prepared, has changed"
+
 
 @dataclass(frozen=True)
 class CacheEntry:
@@ -139,7 +141,7 @@ def _copy(folder: Path, data_dir: Path) -> CacheEntry:
     finally:
         logging.disable(logging.NOTSET)
     is_stale = current.name != made_from.get("original", folder.name)  # a resized copy is as stale as its original
-    return _entry(folder, kind, source, is_stale, "its source has changed" * is_stale)
+    return _entry(folder, kind, source, is_stale, _CHANGED * is_stale)
 
 
 def _is_gone(path: str) -> bool:
@@ -177,7 +179,7 @@ def _coco_index(folder: Path) -> CacheEntry:
     made_from = cache.made_from(folder)
     source = made_from["source"]
     is_stale = source.startswith("/") and made_from["key"] != digest(LAYOUT, (source, stamp(source)))
-    return _entry(folder, "index", source, is_stale, "its source has changed" * is_stale)
+    return _entry(folder, "index", source, is_stale, _CHANGED * is_stale)
 
 
 def _uploads(data_dir: Path, originals: dict[str, CacheEntry]) -> Iterator[CacheEntry]:
