@@ -246,6 +246,7 @@ class Profile:
     was_stopped: bool = False  # by `--steps` or `--try`
     files: JobFiles | None = None  # only under those two
     step_lines: list[SlowLine] = field(default_factory=list)  # outside forward, backward and the optimiser
+    backward_passes: int | None = None  # on one rank, as of its last stack sample
     loop_functions: list[LoopFunction] = field(default_factory=list)  # slowest first
     set_apart: list[Advice] = field(default_factory=list)  # changes the data, where no other advice would precede it
     applied: AppliedAdvice | None = None

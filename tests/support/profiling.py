@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import FunctionType
 
 import torch
 
@@ -54,12 +55,19 @@ def train(loader, step_s=0.0, epochs=1):
 
 
 def profile_of(loader, step_s=0.0, epochs=1):
+    """`loader` may be a function that makes one, if that must happen under the recorder."""
     with recording() as session:
-        train(loader, step_s, epochs)
+        train(loader() if isinstance(loader, FunctionType) else loader, step_s, epochs)
         session.recorder.flush()
         profile = summarise(session)
     assert not profile.problems
     return profile
+
+
+def marked(mark):
+    """The number of the line in the caller's file that ends in this comment."""
+    lines = Path(sys._getframe(1).f_code.co_filename).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, start=1) if line.endswith(f"  # {mark}"))
 
 
 def codes(profile):

@@ -60,7 +60,7 @@ def lines(profile: Profile) -> list[str]:
     """The verdict, the slowest line or else the speed, why loading costs what it does, what to do, and the rest."""
     end = _bad_end(profile)
     if (loader := profile.worst) is None:
-        first = [f"{end} before its first batch."] if end and not profile.loop_functions else _no_batch(profile)
+        first = [f"{end} before its first batch."] if end and not profile.backward_passes else _no_batch(profile)
         return [*first, *profile.problems, *_files(profile)]
     verdict = f"{end} after {counted(loader.batches, 'batch')}. " * bool(end) + _verdict(profile, loader)
     next_step, causes = _next_step(profile, loader), [_stages(loader)]
@@ -74,18 +74,13 @@ def lines(profile: Profile) -> list[str]:
     elif _has_slow_step(profile):
         slowest = line_text.quoted(profile.step_lines[0], "the loop")
     else:
-        return [verdict, _speed(loader), *causes, next_step, *_unseen_loader(profile), *_files(profile)]
+        return [verdict, _speed(loader), *causes, next_step, *line_text.naming_a_loader(profile), *_files(profile)]
     middle = [" ".join(causes), next_step, _speed(loader)] if causes else [_speed(loader), next_step]
-    return [verdict, slowest, *middle, *_unseen_loader(profile), *_files(profile)]
+    return [verdict, slowest, *middle, *line_text.naming_a_loader(profile), *_files(profile)]
 
 
 def _has_slow_step(profile: Profile) -> bool:
     return any(each.code == "slow_step" for each in profile.findings)
-
-
-def _unseen_loader(profile: Profile) -> list[str]:
-    """For a job whose only loaders are not for training."""
-    return [line_text.naming_a_loader(profile)] if profile.loop_functions else []
 
 
 def open_findings(profile: Profile) -> list[ProfileFinding]:
@@ -112,9 +107,11 @@ def _bad_end(profile: Profile) -> str:
 def _no_batch(profile: Profile) -> list[str]:
     if any("TMPDIR" in each for each in profile.problems):  # the full disk explains it
         return []
-    if profile.loop_functions:
-        slowest = [line_text.quoted(each, "the loop") for each in profile.step_lines[:1]]
-        return [f"No loader was seen. {line_text.loop_time(profile)}", *slowest, line_text.naming_a_loader(profile)]
+    if profile.loop_functions or profile.backward_passes:
+        end = _bad_end(profile)
+        slowest = [line_text.quoted(each, "the loop") for each in profile.step_lines[:1] if each.share >= NOTABLE]
+        first = f"{end}. " * bool(end) + f"No loader was seen. {line_text.loop_time(profile)}"
+        return [first, *slowest, *line_text.naming_a_loader(profile)]
     if profile.was_stopped:  # which shows that the recorder did run
         return ["No batch was seen. A loader that is not PyTorch's or torchdata's needs loaderbench.watch(loader)."]
     return [_NO_LOADER]

@@ -48,7 +48,7 @@ def loading_facts(workers: Collection[LoadTimes], seconds: Seconds, has_workers:
         used_bytes=per_sample(total("batch_values") * itemsize) if decoder and total("batch_values") else None,
         decoder=decoder,
         read_bytes=None if probes[0].read_bytes is None else per_sample(total("read_bytes")),
-        files_opened=per_sample(total("files")),
+        files_opened=per_sample(total("files")) or None,  # a library may open them in C
         open_ms=1000 * open_s * len(probes) / total("files") if open_s and total("files") else None,
         file_system=_file_system(folder) if folder else None,
         native_threads=threads,

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from loaderbench.formatting import amount, byte_size, counted, listed
-from loaderbench.profile.fields import LoaderProfile, Profile, SlowLine
+from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile, SlowLine
+from loaderbench.profile.recorder.loop import DATA_NAMES, MODEL_NAMES
 
 _LONGEST_CODE, _LONGEST_CALL = 80, 32
 _RUNNER_UP = 0.15
@@ -68,11 +69,22 @@ def _reading(loader: LoaderProfile, everything: bool) -> str:
 
 
 def loop_time(profile: Profile) -> str:
-    shares = [f"{each.share:.0%} in {each.function}" for each in profile.loop_functions[:3]]
-    return f"The loop spends {listed([shares[0].replace(' in ', ' of its time in ', 1), *shares[1:]])}."
+    if not profile.loop_functions:
+        share = sum(each.share for each in profile.step_lines)
+        return f"The loop spends {share:.0%} of its time outside forward, backward and the optimiser."
+    first, *others = profile.loop_functions[:3]
+    shares = [
+        f"{first.share:.0%} of its time in {first.function}",
+        *(f"{it.share:.0%} in {it.function}" for it in others),
+    ]
+    return f"The loop spends {listed(shares)}."
 
 
-def naming_a_loader(profile: Profile) -> str:
-    slowest = profile.loop_functions[0]
-    option = f"--loader {slowest.file}:{slowest.function}"
-    return f"If {slowest.function} makes the batches, add {option} to time it as the loader."
+def naming_a_loader(profile: Profile) -> list[str]:
+    """The option for the slowest function that may make the batches, if there is one that costs enough."""
+    slow = [each for each in profile.loop_functions if each.share >= NOTABLE]
+    likely = [each for each in slow if DATA_NAMES.search(each.function) or not MODEL_NAMES.search(each.function)]
+    return [
+        f"If {each.function} makes the batches, add --loader {each.file}:{each.function} to time it as the loader."
+        for each in likely[:1]
+    ]

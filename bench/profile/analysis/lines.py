@@ -6,12 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from loaderbench.profile.analysis import source
-from loaderbench.profile.fields import NOTABLE, LoopFunction, SlowLine
-from loaderbench.profile.recorder.channel import COLLATING, READING, Kind, LoaderFacts, Role, Site, Skid
+from loaderbench.profile.fields import LoopFunction, SlowLine
+from loaderbench.profile.recorder.channel import BLOCKING_CALLS, COLLATING, READING, Kind, LoaderFacts, Role, Site, Skid
 from loaderbench.profile.session.collector import LoaderRecording, Session
 from loaderbench.profile.session.samples import FEWEST_SAMPLES, Samples, Seconds
 
 _MOST_LINES, _LEAST_SHARE, _CONTEXT = 10, 0.01, 3
+_BUSY_CORES = 0.03  # of the loading time, spent waiting for a core
 _LEAST_OWN_WORK = 0.03  # of the loop's time, from which work in its own thread counts beside that of the workers
 
 
@@ -45,14 +46,26 @@ def _fetched(recording: LoaderRecording, own: Samples) -> Seconds:
     roles = [Role.FETCH] if own.count(Role.FETCH) >= FEWEST_SAMPLES else [Role.FETCH, Role.FIRST_FETCH]
     if own.count(*roles) < FEWEST_SAMPLES:
         return {}
-    seconds, (cpu, queued) = own.seconds(*roles), recording.load_shares()
+    seconds, (cpu, queued) = _with_blocking_calls_waiting(own.seconds(*roles)), recording.load_shares()
     sampled = _share(seconds, lambda site: site.kind == Kind.CPU)
-    # On busy cores the sampler's thread gets its turn sooner while the worker sleeps. The worker's clocks are exact.
-    if cpu is not None and (queued or 0) >= NOTABLE and 0 < sampled < 1:
-        exact = cpu + (queued or 0)
+    # On busy cores the sampler's thread gets its turn as the worker goes to sleep. The worker's own clocks are exact,
+    # and give the shares that it would have on a core of its own.
+    if cpu and queued and queued >= _BUSY_CORES and 0 < sampled < 1:
+        exact = cpu / (1 - queued)
         factors = [min(2.0, max(0.5, ratio)) for ratio in ((1 - exact) / (1 - sampled), exact / sampled)]
         seconds = {site: spent * factors[site.kind == Kind.CPU] for site, spent in seconds.items()}
     return _without_skid(seconds, [trace for times in recording.load_times().values() for trace in times.skids])
+
+
+def _with_blocking_calls_waiting(seconds: Seconds) -> Seconds:
+    """A thread that goes to sleep or has just woken up looks like a running one, for as long as it lacks a core."""
+
+    def kind(site: Site) -> Kind:
+        may_block = site.is_handover or site.leaf.rpartition(".")[2] in BLOCKING_CALLS
+        waited_s = seconds.get(site._replace(kind=Kind.WAITING), 0)
+        return Kind.WAITING if may_block and waited_s >= seconds[site] / 3 else site.kind
+
+    return _joined(*({site._replace(kind=kind(site)): spent} for site, spent in seconds.items()))
 
 
 def _without_skid(seconds: Seconds, traces: Sequence[Sequence[Skid]]) -> Seconds:
@@ -66,7 +79,8 @@ def _without_skid(seconds: Seconds, traces: Sequence[Sequence[Skid]]) -> Seconds
             shares[skid].append(share)
     cpu_s = sum(spent for site, spent in seconds.items() if site.kind == Kind.CPU)
     for skid, seen in shares.items():
-        at_line = sum(spent for site, spent in seconds.items() if (site.file, site.line) == (skid.file, skid.line))
+        operator = Site(Role.FETCH, "", skid.file, skid.line, skid.function)
+        at_line = sum(spent for site, spent in seconds.items() if site._replace(stage="") == operator)
         landed = {
             site: spent
             for site, spent in seconds.items()
@@ -76,7 +90,7 @@ def _without_skid(seconds: Seconds, traces: Sequence[Sequence[Skid]]) -> Seconds
         # An operator that frees the GIL, as NumPy's do, has been sampled at its own line.
         if 2 * len(seen) > len(traces) and at_line < traced_s / 2 and landed:
             part = min(1.0, traced_s / sum(landed.values()))
-            moved = {Site(Role.FETCH, "", skid.file, skid.line, skid.function): part * sum(landed.values())}
+            moved = {operator._replace(stage=max(landed, key=landed.__getitem__).stage): part * sum(landed.values())}
             seconds = _joined(seconds | {site: spent * (1 - part) for site, spent in landed.items()}, moved)
     return seconds
 
@@ -94,7 +108,7 @@ def _as_waited_for(here: Seconds, elsewhere: Seconds, elapsed_s: float) -> Secon
     if not elsewhere:
         return here if _share(here, lambda site: bool(site.file)) > 0.5 else {}
     own = {site: spent for site, spent in own.items() if site.file and "-packages" not in site.file}
-    if sum(own.values()) < _LEAST_OWN_WORK * elapsed_s:
+    if sum(own.values()) <= _LEAST_OWN_WORK * elapsed_s:
         return elsewhere
     factor = (sum(here.values()) - sum(own.values())) / sum(elsewhere.values())
     return _joined(own, {site: factor * spent for site, spent in elsewhere.items()})
@@ -161,12 +175,12 @@ def step_lines(loop: Samples) -> list[SlowLine]:
 
 def _slow_lines(seconds: Seconds, total_s: float, place: Callable[[Site], tuple[str, int, str]]) -> list[SlowLine]:
     by_line: dict[tuple[str, int], Seconds] = defaultdict(dict)
-    for site, spent in seconds.items():
+    for site, spent in _with_blocking_calls_waiting(seconds).items():
         by_line[place(site)[:2]][site] = spent
     slowest = sorted(by_line.items(), key=lambda item: -sum(item[1].values()))[:_MOST_LINES]
     read, lines = cache(source.masked_lines), []
     for (file, line), sites in slowest:
-        if (share := sum(sites.values()) / total_s) < _LEAST_SHARE:
+        if (share := sum(sites.values()) / (total_s or 1)) < _LEAST_SHARE:
             break
         text, first = read(file), max(1, line - _CONTEXT)
         lines.append(
@@ -197,7 +211,7 @@ def _calls(sites: Seconds) -> str | None:
 
 
 def loop_functions(samples: Samples) -> list[LoopFunction]:
-    """Of a process without a loader. Without backward passes, shares are of its time since it imported NumPy."""
+    """Of a process without a loader. Without backward passes, shares are of all its time but for imports."""
     role, total_s = Role.FUNCTION, samples.loop_s
     if not samples.loop.steps:
         role, total_s = Role.CALLED_IN_LOOP, sum(samples.seconds(Role.UNKNOWN).values())

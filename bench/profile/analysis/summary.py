@@ -78,6 +78,7 @@ def _with_loop(profile: Profile, session: Session, training: Sequence[LoaderOnRa
     functions = [] if has_loader else [lines.loop_functions(loop) for loop in loops]
     return replace(
         profile,
+        backward_passes=max((loop.loop.passes for loop in loops), default=0) or None,
         step_lines=max(step_lines, key=lambda found: sum(each.share for each in found), default=[]),
         loop_functions=max(functions, key=lambda found: sum(each.share for each in found), default=[]),
     )

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 FOLDER_VARIABLE = "LOADERBENCH_PROFILE"
 READING, COLLATING = "read and decode", "collate"  # the two stages that are not transforms
+BLOCKING_CALLS = ("sleep", "read", "readinto", "readline", "pread", "recv", "recv_into", "open", "stat", "select")
 DataLoaderArgs = dict[str, Any]  # the arguments that a race varies, such as num_workers
 
 

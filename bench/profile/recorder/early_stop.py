@@ -249,6 +249,7 @@ class Stopper:
             replayer = None
         serve = partial(self._serve, replayer)
         self._for_loop.put(serve) if self._has_loop else threading.Thread(target=serve, daemon=True).start()
+        self.own_threads.discard(threading.get_ident())  # the system gives this id to the next thread
 
     def _await_saves(self) -> None:
         """Reports until the profiler says to flush. If the profiler has been killed, it decides by itself."""

@@ -100,7 +100,6 @@ class Recorder:
         self._meter_of: _WeakMap[Meter] = _WeakMap()  # by loader
         self._epochs: _WeakMap[LoaderPass] = _WeakMap()  # by iterator
         self._timers: dict[str, BatchTimer] = {}
-        self._sampler = Sampler(self._control, self._worker_key, self._control.report)
         self._backward_passes, self._early_stop = BackwardPasses(), None
         if self._control.options.steps and not self._is_racing():
             self._early_stop = EarlyStop(
@@ -109,6 +108,8 @@ class Recorder:
                 lambda: [epoch for _, epoch in self._epochs.items()],
                 lambda name: any(channel.is_at(place, name) for place in list(self._places)),
             )
+        hidden = self._early_stop.stopper.own_threads if self._early_stop else set()
+        self._sampler = Sampler(self._control, self._worker_key, hidden)
 
     def start(self, whole_process: bool = False) -> None:
         """`whole_process` is set under the command, which may stop this process, and not in a `Profiler` block."""
@@ -127,7 +128,7 @@ class Recorder:
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
         for library in ("numpy", "torch"):  # other programs of the job, such as a launcher's helpers, get no thread
-            self._imports.when_imported(library, lambda _: self._safely(self._start_sampler))
+            self._imports.when_imported(library, lambda _: self._safely(self._sampler.start))
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.flush)
         self._start_stopper()
@@ -145,10 +146,6 @@ class Recorder:
     def _start_stopper(self) -> None:
         if self._early_stop and self._whole_process:
             self._early_stop.stopper.start()
-
-    def _start_sampler(self) -> None:
-        if (thread := self._sampler.start()) and self._early_stop:
-            self._early_stop.stopper.own_threads.add(thread)
 
     def flush(self) -> None:
         """Ends the sampling of stacks, and publishes all that is held back."""
@@ -171,8 +168,8 @@ class Recorder:
         parents.release()
         self._reset()
         self._start_stopper()
-        if parents.thread:
-            self._safely(self._start_sampler)
+        if parents.was_started:
+            self._safely(self._sampler.start)
 
     def _safely(self, action: Callable[..., T], *args: Any) -> T | None:
         if not self._is_on:
@@ -404,7 +401,7 @@ class Recorder:
 
     def _open(self, meter: Meter, loader: Any, iterator: Any, began: Any) -> Any:
         self._control.set(Flag.BATCHES)
-        self._start_sampler()
+        self._sampler.start()
         epoch = meter.open(loader, (meter.clock, began, meter.clock.mark()))
         try:  # patch the iterator's class instead of wrapping the iterator, since frameworks check its type
             self._epochs.set(iterator, epoch)
@@ -425,7 +422,7 @@ class Recorder:
             worker = sys.modules["torch"].utils.data.get_worker_info()
             timer = self._timers[key] = BatchTimer(self._folder / f"{key}.{worker.id if worker else 'main'}.times")
             self._sampler.age_s += timer.times.wall_s  # a restarted worker need not be sampled as often
-            self._start_sampler()
+            self._sampler.start()
         return self._timers[key]
 
 

@@ -33,8 +33,8 @@ _TO_HOST = ("cpu", "numpy", "tolist")
 _DEVICE_WAITS = (*_TO_HOST, "item", "synchronize", "float", "int", "bool", "print", "format", "str", "array", "asarray")
 _HANDOVERS = ("Queue.get", "Future.result", "ApplyResult.get", "_ConnectionBase.recv")
 # Where the bytecode cannot tell a model from other work, the names of the user's functions do.
-_MODEL_NAMES = re.compile(r"forward|step|model|loss|train|comput|gpu|device|optim|updat|busy|spin|burn|simul", re.I)
-_DATA_NAMES = re.compile(r"batch|load|fetch|prep|augment|token|transform|collate|resize|decode|(^|_)log(_|$)", re.I)
+MODEL_NAMES = re.compile(r"forward|step|model|loss|train|comput|gpu|device|optim|updat|busy|spin|burn|simul", re.I)
+DATA_NAMES = re.compile(r"batch|load|fetch|prep|augment|token|transform|collate|resize|decode|(^|_)log(_|$)", re.I)
 _PAUSE_NAMES = re.compile(r"(^|_)(val|valid|validat\w+|eval|evaluat\w+|test|estimate_loss|checkpoint)(_|$)", re.I)
 
 
@@ -191,7 +191,7 @@ class TrainingLoop:
         """`called` are the user's functions that `frame` has called, and `frames` begins with the innermost."""
         line, *library = frames
         names = [each.code.co_name for each in called]
-        is_data = any(_DATA_NAMES.search(name) and not _MODEL_NAMES.search(name) for name in names)
+        is_data = any(DATA_NAMES.search(name) and not MODEL_NAMES.search(name) for name in names)
         is_data &= not self.times.on_gpu  # where any of torch's operations may wait for the device
         if library:
             function = library[0].function
@@ -205,7 +205,7 @@ class TrainingLoop:
         if _is_torchs(line):
             return is_data
         # In a function that is the model, a sleep or a plain loop stands for the model's own work.
-        is_model = all(map(_MODEL_NAMES.search, names)) if called else frame.function in self._callers
+        is_model = all(map(MODEL_NAMES.search, names)) if called else frame.function in self._callers
         is_bare = package == "time" or (not package and name in ("", "sum", "range", "min", "max", "len"))
         return not (is_model and is_bare)
 
@@ -243,6 +243,8 @@ def _place(frames: Stack) -> str:
 
 def called_in_loops(stack: Stack) -> Iterator[Site]:
     """For a script without backward passes: the innermost function of the user's that one of its loops has called."""
+    if stacks.is_importing(stack):
+        return
     yield Site(Role.UNKNOWN)
     for depth in reversed(range(len(stack) - 1)):
         (caller, offset), called = stack[depth], stack[depth + 1].function

@@ -79,8 +79,8 @@ class BatchProbe:
         )  # `load` is called again and again
         result = original(*args, **kwargs)
         with suppress(Exception):  # such as None, for a file that OpenCV cannot read
-            if library == "cv2" and args:
-                self._opened(args[0])
+            if library in ("cv2", "soundfile"):  # they open their files in C
+                self._opened(getattr(args[0], "name", None) if library == "soundfile" else args[0])
             if threading.get_ident() == self._thread and (library != "PIL" or has_pixels_to_read):
                 values, itemsize = _size_of_image(args[0]) if library == "PIL" else (result.size, result.itemsize)
                 self._facts.decoder = library

@@ -3,40 +3,50 @@
 import _thread
 import gc
 import os
+import struct
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import perf_counter, sleep
 
 from loaderbench.profile.recorder import channel, probe, stacks, stages
-from loaderbench.profile.recorder.channel import Control, Flag, Kind, ProcessSamples, Role, Site
+from loaderbench.profile.recorder.channel import BLOCKING_CALLS, Control, Flag, Kind, ProcessSamples, Role, Site
 from loaderbench.profile.recorder.loop import TrainingLoop, called_in_loops
 from loaderbench.profile.recorder.sites import site_of
 from loaderbench.profile.recorder.stacks import Stack
 
-# The period grows as the square root of the time sampled, and up to tenfold while the samples find nothing to blame.
-_FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _LONGEST_PERIOD_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 0.05, 3
+# The period grows as the square root of the time sampled, and is longer still while the samples find nothing to blame.
+_FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 3
+_LONGEST_PERIOD_S, _BEFORE_TRAINING_S = 0.08, 0.025
 _SWITCH_S = 0.0002  # with Python's 5 ms, all samples would land where the GIL is released
 _LEAD_S = 0.007  # before a sample, the switch interval is lowered
+_SCHED_SETATTR, _SLICE_NS = {"x86_64": 314, "aarch64": 274}, 100_000  # a system call that Python does not wrap
 _MOST_SITES = 2000
 _HOOKS = ("_iter", "_next", "_fetch")
-_BLOCKING_CALLS = ("sleep", "read", "readinto", "readline", "pread", "recv", "recv_into", "open", "stat", "select")
 # The packages whose threads and processes run a loader's functions, and the calls with which a script's own hand on.
 _POOLS = ("multiprocessing.pool", "concurrent.futures", "grain", "torchdata", "tensorflow", "spdl", "nvidia", "joblib")
 _HANDS_ON = frozenset(("put", "put_nowait", "appendleft", "send", "notify", "notify_all"))
 
 
 class Sampler:
-    """The hooks tell it which threads are loading, through `loading`. `on_error` gets any exception of its thread."""
+    """The hooks tell it which threads are loading, through `loading`.
 
-    def __init__(self, control: Control, worker_key: Callable[[], str | None], on_error: Callable[[Exception], None]):
+    Args:
+        control: What all processes share. An error in its thread is reported there, and ends only the sampling.
+        worker_key: Gives the key of the loader whose worker this process is.
+        own_threads: The threads that are not the script's. Its own is in this set only while it runs, since the system
+            gives an ended thread's id to the next one.
+    """
+
+    def __init__(self, control: Control, worker_key: Callable[[], str | None], own_threads: set[int]) -> None:
         self.loading: dict[int, tuple[str, Role | None]] = {}  # by thread: the loader's key, and None to skip it
         self.loop = TrainingLoop()
-        self.thread: int | None = None
+        self.was_started = False
         self.age_s = 0.0  # for which there was something to sample
-        self._control, self._worker_key, self._on_error = control, worker_key, on_error
+        self._control, self._worker_key, self._own_threads = control, worker_key, own_threads
         self._path = control.folder / f"{os.getpid()}-{time.time_ns()}.samples"
         self._sites: channel.SiteSums = {}
         self._transforms: dict[str, set[str]] = {}  # by key
@@ -45,15 +55,13 @@ class Sampler:
         self._is_wanted, self._is_changed, self._has_finalizer = True, False, False
         self._found_share, self._cpu_s, self._running = 0.3, 0.0, _thread.allocate_lock()
 
-    def start(self) -> int | None:
-        """Returns its thread's id, if it has one."""
-        if self.thread is None and not self._is_over() and self._running.acquire(blocking=False):
+    def start(self) -> None:
+        if not (self.was_started or self._is_over()) and self._running.acquire(blocking=False):
+            self.was_started = True
             try:  # hidden from `threading`, since some scripts join every thread
-                self.thread = _thread.start_new_thread(self._run, ())
+                _thread.start_new_thread(self._run, ())
             except RuntimeError:  # the process may have no more threads, or is exiting
-                self._is_wanted = False
                 self._running.release()
-        return self.thread
 
     def stop(self) -> None:
         """Returns once all samples are published."""
@@ -70,8 +78,10 @@ class Sampler:
         return not self._is_wanted or self._control.is_set(Flag.STOP_WANTED) or self._control.is_set(Flag.STOPPING)
 
     def _run(self) -> None:
+        self._own_threads.add(_thread.get_ident())
         try:
             probe.python_threads.add(threading.get_native_id())
+            _ask_for_short_slices()
             due = published = perf_counter()
             phase = 0.0
             while not self._is_over():
@@ -89,14 +99,17 @@ class Sampler:
                     self._publish()
             self._publish()
         except Exception as error:
-            self._on_error(error)
+            self._control.report(error)
         finally:
             self.release()
+            self._own_threads.discard(_thread.get_ident())
             self._running.release()
 
     def _period_s(self) -> float:
+        if not self._control.is_set(Flag.BATCHES):
+            return _BEFORE_TRAINING_S
         first_s = _FIRST_PERIOD_IF_STOPPED_S if self._control.options.steps else _FIRST_PERIOD_S
-        period_s = first_s * (1 + 3 * self.age_s / _DOUBLED_AFTER_S) ** 0.5 / min(1, max(0.1, 5 * self._found_share))
+        period_s = first_s * (1 + 3 * self.age_s / _DOUBLED_AFTER_S) ** 0.5 / min(1, max(0.03, 3 * self._found_share))
         return float(min(period_s, _LONGEST_PERIOD_S))
 
     def _sleep_until(self, due: float) -> None:
@@ -134,7 +147,7 @@ class Sampler:
                 if site := site_of(stacks.without_ours(beneath), role, kind(), key, stage):
                     self._add(site, seconds)
                     self._transforms.setdefault(key, set()).update(transforms)
-                    has_found |= not site.is_handover or role == Role.NEXT
+                    has_found |= not site.is_handover or role in (Role.FETCH, Role.FIRST_FETCH)
             if is_loop and loop.times.passes:
                 has_found |= loop.sample(stacks.without_ours(stack), bool(_beneath_hooks(stack)), kind, seconds)
             elif is_loop and not has_begun:
@@ -142,7 +155,8 @@ class Sampler:
                     self._add(site, seconds)
         for site, spent, samples in loop.take_finished():
             self._add(site, spent, samples)
-        self._found_share += (has_found - self._found_share) * min(1.0, seconds / 0.25)
+        if has_begun:
+            self._found_share += (has_found - self._found_share) * min(1.0, seconds / 0.4)
         self.age_s += seconds * (has_found or loop.times.steps > 0)
 
     def _copy_stacks(self, loading: dict[int, tuple[str, Role | None]]) -> dict[int, tuple[Stack, list[str]]]:
@@ -179,6 +193,16 @@ class Sampler:
             channel.put_in_place(self._path, samples)
 
 
+def _ask_for_short_slices() -> None:
+    """From Linux 6.12 on, this thread then gets a busy core as soon as it wakes. Its priority stays the same."""
+    ctypes, number = sys.modules.get("ctypes"), _SCHED_SETATTR.get(os.uname().machine)
+    with suppress(OSError, AttributeError):
+        may_be_killed = "Seccomp:\t0" not in Path("/proc/thread-self/status").read_text(errors="replace")
+        if ctypes and number and not may_be_killed and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, _SLICE_NS, 0, 0)
+            ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))
+
+
 def _beneath_hooks(stack: Stack) -> Stack:
     """The frames that the recorder's outermost wrapper of a loader has called."""
     wrappers = (n for n, frame in enumerate(stack) if frame.function.is_ours and frame.function.code.co_name in _HOOKS)
@@ -198,7 +222,7 @@ def _may_delegate(stack: Stack) -> bool:
     top = stack[-1]
     if top.function.package in sys.stdlib_module_names and not top.function.is_users:
         return False
-    return top.callee.rpartition(".")[2] not in _BLOCKING_CALLS and not stacks.is_handover(top, False)
+    return top.callee.rpartition(".")[2] not in BLOCKING_CALLS and not stacks.is_handover(top, False)
 
 
 class _ThreadStates:
@@ -234,4 +258,4 @@ def _is_interpreting(stack: Stack) -> bool:
 
 
 def _may_block(stack: Stack) -> bool:
-    return stack[-1].callee.rpartition(".")[2] in _BLOCKING_CALLS or stacks.is_handover(stack[-1], False)
+    return stack[-1].callee.rpartition(".")[2] in BLOCKING_CALLS or stacks.is_handover(stack[-1], False)

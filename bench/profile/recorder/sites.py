@@ -4,7 +4,7 @@ import os
 import sys
 
 from loaderbench.profile.recorder import stacks
-from loaderbench.profile.recorder.channel import Kind, Role, Site
+from loaderbench.profile.recorder.channel import BLOCKING_CALLS, Kind, Role, Site
 from loaderbench.profile.recorder.stacks import Stack
 
 _PLUMBING = ("torch", "torchdata", "accelerate", "tqdm", *sys.stdlib_module_names)
@@ -16,7 +16,7 @@ def site_of(stack: Stack, role: Role, kind: Kind, key: str = "", stage: str = ""
 
     None while a module is being imported, which a job pays for once.
     """
-    if not stack or any(frame.function.file.startswith("<frozen importlib") for frame in stack):
+    if not stack or stacks.is_importing(stack):
         return None
     stack = stacks.without_entered(stack)
     top, index = stack[-1], stacks.innermost_own(stack)
@@ -26,7 +26,7 @@ def site_of(stack: Stack, role: Role, kind: Kind, key: str = "", stage: str = ""
     # Reading the bytecode of every function of a library such as pandas would slow the loader down.
     is_read = top.function.is_users or top.function.package in sys.stdlib_module_names or kind != Kind.CPU
     callee = top.callee if is_read else ""
-    is_named = "." in callee or callee == "open" or top.function.is_users
+    is_named = "." in callee or callee in BLOCKING_CALLS or top.function.is_users
     leaf = callee if is_named else top.function.full_name
     site = Site(role, key, leaf=leaf, entry=leaf, stage=stage, kind=kind)
     site = site._replace(is_handover=stacks.is_handover(top, kind == Kind.CPU))

@@ -17,13 +17,17 @@ from loaderbench.profile.recorder.stacks import Frame
 
 _MOST_EVENTS = 20_000  # which take some 50 ms
 _SLOW_S = 30e-6  # a shorter operator is lost in the cost of tracing
-_OPERATORS = ("BINARY", "INPLACE", "CONTAINS_OP", "COMPARE_OP", "STORE_SUBSCR", "LIST_EXTEND", "SET_UPDATE", "DICT_")
+_MOST_IN_A_ROW = 500  # instructions of one frame. It is then in a loop, which is sampled well enough
+# An assignment counts too, since it frees the old value.
+_OPERATORS = ("BINARY", "INPLACE", "CONTAINS_OP", "COMPARE_OP", "STORE_", "LIST_EXTEND", "SET_UPDATE", "DICT_")
+_INLINED = ("len", "isinstance", "type", "append")  # calls at which Python does not hand over the GIL
 _Line = tuple[str, int]
 
 
 class SkidTrace:
     def __init__(self) -> None:
         self._events, self._total_s, self._since = 0, 0.0, time.thread_time()
+        self._in_a_row = 0
         self._operator: Frame | None = None  # that has been running since the last event
         self._pending: list[tuple[Frame, float]] = []  # slow ones since the last place at which a sample could land
         self._seconds: dict[tuple[Frame, _Line], float] = defaultdict(float)
@@ -56,16 +60,18 @@ class SkidTrace:
         self._total_s += spent_s
         if self._operator and spent_s > _SLOW_S:
             self._pending.append((self._operator, spent_s))
-        self._operator = None
+        self._operator, self._in_a_row = None, self._in_a_row + 1 if event == "opcode" else 0
         if event == "call":
             frame.f_trace_opcodes, frame.f_trace_lines = function.is_users, not function.is_users
             if self._pending:
                 self._land(_own_caller(frame))
         elif event == "opcode":
             here = Frame(function, frame.f_lasti)
-            if (opname := here.opname).startswith(_OPERATORS):
+            if self._in_a_row > _MOST_IN_A_ROW:
+                frame.f_trace_opcodes = False
+            elif (opname := here.opname).startswith(_OPERATORS):
                 self._operator = here
-            elif self._pending and ("CALL" in opname or "BACKWARD" in opname):
+            elif self._pending and ("CALL" in opname or "BACKWARD" in opname) and here.callee not in _INLINED:
                 self._land(here)
         self._since = time.thread_time()
         return self._event if function.is_users else None

@@ -150,6 +150,10 @@ def without_entered(stack: Stack) -> Stack:
     return stack[:-1] if stack[1:] and stack[-1].function.is_users and stack[-1].opname == "RESUME" else stack
 
 
+def is_importing(stack: Stack) -> bool:
+    return any(frame.function.file.startswith("<frozen importlib") for frame in stack)
+
+
 def is_handover(frame: Frame, is_running: bool) -> bool:
     """Whether this innermost frame passes work to another thread or process, or waits for one."""
     if frame.function.package in _HANDOVER_PACKAGES:

@@ -39,7 +39,7 @@ class BatchTimer:
         times, self._untimed = self.times, self._untimed + 1
         number = times.batches + self._untimed
         mean_s = times.wall_s / (times.batches or 1)
-        if number in _TRACED and times.cpu_s > max(0.2 * times.wall_s, 0.001 * times.batches):
+        if number in _TRACED and times.cpu_s > max(0.1 * (times.wall_s - times.queued_s), 0.001 * times.batches):
             self._trace = SkidTrace.start()
         if number in _PROBED:
             self._probe = BatchProbe.start(fetcher)
