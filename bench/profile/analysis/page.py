@@ -19,7 +19,7 @@ from loaderbench.report.palette import SERIES, Palette
 from loaderbench.results.folder import replacing
 
 _MOST_STAGES, _STEPS_PER_POINT = 10, 4
-_MOST_LINES, _LEAST_SHARE = 5, 0.02
+_MOST_LINES, _LEAST_SHARE = 5, 0.05
 _GAP_COLOUR = "#e4e7ea"
 _DASHES = ("-", "--", ":")
 
@@ -114,13 +114,13 @@ def _stages(loader: LoaderProfile) -> Chart:
     def draw(axes: Axes, _: Palette) -> list[Artist]:
         bars = axes.barh(range(len(stages)), list(stages.values()), color=SERIES[0])
         axes.bar_label(bars, [f"{amount(share * (loader.load_ms or 0))} ms" for share in stages.values()], padding=3)
-        axes.set_yticks(range(len(stages)), [fitted(name, 2, 9, most_lines=1) for name in stages])
+        axes.set_yticks(range(len(stages)), [fitted(name, 1.8, 9, most_lines=2) for name in stages])
         axes.set(xlim=(0, 1.15), xticks=[0, 0.25, 0.5, 0.75, 1], ylim=(len(stages) - 0.5, -0.5))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         return []
 
     note = "From a sample of the batches. “read and decode” is all that the dataset does outside a Compose."
-    return Chart("Where a batch's time goes", loader.name, note, Plot(0.3 * len(stages), draw))
+    return Chart("Where a batch's time goes", loader.name, note, Plot(0.33 * len(stages), draw))
 
 
 def _memory(loader: LoaderProfile) -> Chart:
