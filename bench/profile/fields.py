@@ -112,6 +112,7 @@ class LoaderProfile:
     workers: list[WorkerProfile]
     timeline: list[TimelineSpan]
     first_epoch_batches: int | None = None
+    can_race: bool = False  # it is a plain DataLoader, which the loop's own thread reads
     is_sampled: bool = False  # no meter saw the loop's waits, so they are estimated from samples of its stack
     lines: list[SlowLine] = field(default_factory=list)  # slowest first
     facts: LoadingFacts = field(default_factory=LoadingFacts)

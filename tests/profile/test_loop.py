@@ -65,6 +65,13 @@ class Endless(DataLoader):
             yield next(self.iterator)
 
 
+class Threaded(DataLoader):
+    """A thread reads its base class's iterator, as in MONAI's."""
+
+    def __iter__(self):
+        yield from in_background(super().__iter__())
+
+
 def generated():
     for index in range(40):
         time.sleep(0.03)  # generator
@@ -78,9 +85,17 @@ def generated():
         (lambda: augmenting(DataLoader(range(40))), "augmenting", False),
         (lambda: augmenting(DataLoader(Slow(40, 0.02), num_workers=1)), "augmenting", False),
         (lambda: Endless(Slow(40, 0.04), num_workers=1), "Slow.__getitem__", False),
+        (lambda: Threaded(Slow(40, 0.04)), "Slow.__getitem__", False),
         (generated, "generated", True),
     ],
-    ids=["a thread", "a wrapper", "a wrapper and a worker that keeps up", "its own __iter__", "a generator"],
+    ids=[
+        "a thread",
+        "a wrapper",
+        "a wrapper and a worker that keeps up",
+        "its own __iter__",
+        "its own thread",
+        "a generator",
+    ],
 )
 def test_the_wait_is_the_loops(make, function, is_sampled):
     """A busy machine moves the true share, so the loop keeps a stopwatch."""

@@ -47,7 +47,7 @@ def write_profile(profile: Profile, out: Path) -> None:
 def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
     said = [*lines(profile), *_how_to_apply(profile, out)]
-    if profile.loaders:
+    if profile.loaders or profile.step_lines:
         shown = " ".join(said)
         findings = sum(finding.figure not in shown for finding in open_findings(profile))
         notes = sum(note not in shown for note in (*profile.problems, *profile.notes))
@@ -190,7 +190,7 @@ def _speed(loader: LoaderProfile) -> str:
 
 def _stages(loader: LoaderProfile) -> str:
     if not loader.load_ms and loader.lines:
-        return f"Most loading is at {loader.lines[0].file}:{loader.lines[0].line}."
+        return f"Most loading is at {line_text.place(loader.lines[0])}."
     if not loader.load_ms:
         return f"Where a batch's time goes cannot be seen inside this {loader.kind}."
     shares = ", ".join(f"{name} {share:.0%}" for name, share in islice(loader.stages.items(), 4) if share >= 0.005)
@@ -283,7 +283,7 @@ def _none_faster(race: RaceSummary, loader: LoaderProfile) -> str:
 
 def _is_worth_racing(profile: Profile, loader: LoaderProfile, found: list[ProfileFinding]) -> bool:
     """Whether to suggest `--try`. A `Profiler` block has no command to race."""
-    if profile.problems or profile.exit_status or loader.is_sampled or not (profile.command and loader.settings):
+    if profile.problems or profile.exit_status or not (loader.can_race and profile.command):
         return False
     is_suggested = "--try" in _first_finding(found, loader)
     is_unfit = any(each.code in (*WRONG_WITH_WORKERS, "memory_cache") for each in found)

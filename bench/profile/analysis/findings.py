@@ -40,7 +40,7 @@ def findings(profile: Profile, loaders: Sequence[AllRanks], race: RaceResult | N
         against_workers = _settled_by_race(against_workers, race, loaders[0][0])
     against_workers += of(_memory_cache)
     unfit = {finding.loader for finding in against_workers}
-    slow = [*of(_busy_host, _workers, _late_ranks, _restarts, _short_epochs, _slow_start), *_other_loaders(loaders)]
+    slow = [*of(_workers, _busy_host, _late_ranks, _restarts, _short_epochs, _slow_start), *_other_loaders(loaders)]
     step = list(_slow_step(profile))
     slow = slow + step if profile.bottleneck == "loader" else step + slow
     return [

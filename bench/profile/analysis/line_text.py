@@ -16,8 +16,12 @@ _LARGE_FLOAT64_BYTES, _LARGE_BATCH_BYTES = 1e6, 100e6
 def quoted(line: SlowLine, whole: str) -> str:
     """Such as: data.py:31  volume = np.load(path)["volume"]    91% of loading, CPU (zlib.decompress)"""
     code = line.code if len(line.code) <= _LONGEST_CODE else f"{line.code[: _LONGEST_CODE - 1]}…"
-    file = line.file.rpartition("-packages/")[2]
-    return f"{file}:{line.line}  {code}    {line.share:.0%} of {whole}, {kind_text(line)}"
+    return f"{place(line)}  {code}    {line.share:.0%} of {whole}, {kind_text(line)}"
+
+
+def place(line: SlowLine) -> str:
+    """FILE:LINE, from the package's name on if the file is installed."""
+    return f"{line.file.rpartition('-packages/')[2]}:{line.line}"
 
 
 def kind_text(line: SlowLine) -> str:
@@ -29,7 +33,7 @@ def kind_text(line: SlowLine) -> str:
 
 
 def runners_up(lines: Sequence[SlowLine]) -> list[str]:
-    others = [f"{each.file}:{each.line} {each.share:.0%}" for each in lines[1:3] if each.share >= _RUNNER_UP]
+    others = [f"{place(each)} {each.share:.0%}" for each in lines[1:3] if each.share >= _RUNNER_UP]
     return [f"Next: {listed(others)}."] if others else []
 
 

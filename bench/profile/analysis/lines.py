@@ -28,7 +28,8 @@ def loading_seconds(recording: LoaderRecording, session: Session, in_loop: Sampl
     producers = session.samples.producers(facts.pid, recording.key)
     fetched = _fetched(recording, own)
     in_next = own.seconds(Role.NEXT) if fetched or own.count(Role.NEXT) >= FEWEST_SAMPLES else {}
-    if facts.settings and not facts.settings["num_workers"]:
+    waits_for_thread = sum(spent for site, spent in in_next.items() if site.is_handover) > sum(fetched.values()) / 10
+    if facts.settings and not (facts.settings["num_workers"] or (facts.has_own_iter and waits_for_thread)):
         seconds = _joined(fetched, in_next)
     else:
         elsewhere = fetched or _joined(producers, *_read_in_background(recording, session))
@@ -106,12 +107,17 @@ def _as_waited_for(here: Seconds, elsewhere: Seconds, elapsed_s: float) -> Secon
     """Joins a thread's own work on the batches with the work that it waits for, which counts as long as that wait."""
     own, elsewhere = _working(here), _working(elsewhere) or elsewhere
     if not elsewhere:
-        return here if _share(here, lambda site: bool(site.file)) > 0.5 else {}
-    own = {site: spent for site, spent in own.items() if site.file and "-packages" not in site.file}
+        is_seen = _share(here, lambda site: bool(site.file) and not (site.is_handover and _is_installed(site))) > 0.5
+        return here if is_seen else {}
+    own = {site: spent for site, spent in own.items() if site.file and not _is_installed(site)}
     if sum(own.values()) <= _LEAST_OWN_WORK * elapsed_s:
         return elsewhere
     factor = (sum(here.values()) - sum(own.values())) / sum(elsewhere.values())
     return _joined(own, {site: factor * spent for site, spent in elsewhere.items()})
+
+
+def _is_installed(site: Site) -> bool:
+    return "-packages" in site.file
 
 
 def _working(seconds: Seconds) -> Seconds:

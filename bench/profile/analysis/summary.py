@@ -153,6 +153,7 @@ def _on_rank(recording: LoaderRecording, facts: LoaderFacts, session: Session, i
         stages=lines.stages(seconds, transforms) if loading_s else {},
         workers=[_worker(int(number), memory[number]) for number in sorted(filter(str.isdigit, memory), key=int)],
         timeline=recording.timeline.points,
+        can_race=bool(facts.settings) and not (facts.has_own_iter or facts.in_background),
         first_epoch_batches=totals.first_epoch_batches or None,
         lines=lines.loader_lines(seconds, facts, dataset),
         facts=loading_facts(workers, seconds, has_workers=bool(facts.settings and facts.settings["num_workers"])),

@@ -99,6 +99,7 @@ class Recorder:
         self._meters: dict[tuple[object, ...], list[Meter]] = {}
         self._meter_of: _WeakMap[Meter] = _WeakMap()  # by loader
         self._epochs: _WeakMap[LoaderPass] = _WeakMap()  # by iterator
+        self._fetcher_keys: _WeakMap[str] = _WeakMap()  # since a loader may hand its iterator to another thread
         self._timers: dict[str, BatchTimer] = {}
         self._backward_passes, self._early_stop = BackwardPasses(), None
         if self._control.options.steps and not self._is_racing():
@@ -230,6 +231,8 @@ class Recorder:
             return original(loader, *args, **kwargs)
         outer = self._inside.key or self._worker_key()
         meter = None if outer else self._safely(self._meter, loader)
+        if meter and any(key == meter.key for key, _ in list(self._sampler.loading.values())):
+            outer, meter = meter.key, None  # the loader's own `__iter__` has started this thread, and waits for it
         began = meter and self._safely(meter.clock.mark)
         key = meter.key if meter else outer
         # Workers learn their loader's key from this dict, which multiprocessing hands on under fork and spawn alike.
@@ -241,6 +244,8 @@ class Recorder:
             self._inside.key, config[self._folder] = before
         if self._applier:
             self._safely(self._applier.publish)
+        if key and (fetcher := getattr(iterator, "__dict__", {}).get("_dataset_fetcher")):
+            self._safely(self._fetcher_keys.set, fetcher, key)
         if self._early_stop and hasattr(iterator, "_shutdown_workers"):
             self._safely(self._early_stop.stopper.iterators.add, iterator)
         watched = meter and self._safely(self._open, meter, loader, iterator, began)
@@ -283,7 +288,7 @@ class Recorder:
         return batch
 
     def _fetch(self, original: AnyCallable, fetcher: Any, /, *args: Any) -> Any:
-        key = None if self._is_racing() else self._inside.key or self._worker_key()
+        key = None if self._is_racing() else self._inside.key or self._worker_key() or self._fetcher_keys.get(fetcher)
         timer = self._safely(self._timer, key) if key and not self._inside.fetching else None
         if not (key and timer):
             return original(fetcher, *args)

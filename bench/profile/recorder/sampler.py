@@ -7,7 +7,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, sleep
@@ -16,14 +16,17 @@ from loaderbench.profile.recorder import channel, probe, stacks, stages
 from loaderbench.profile.recorder.channel import BLOCKING_CALLS, Control, Flag, Kind, ProcessSamples, Role, Site
 from loaderbench.profile.recorder.loop import TrainingLoop, called_in_loops
 from loaderbench.profile.recorder.sites import site_of
-from loaderbench.profile.recorder.stacks import Stack
+from loaderbench.profile.recorder.stacks import HANDOVER_PACKAGES, Stack
 
 # The period grows as the square root of the time sampled, and is longer still while the samples find nothing to blame.
 _FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 3
 _LONGEST_PERIOD_S, _BEFORE_TRAINING_S = 0.08, 0.025
-_SWITCH_S = 0.0002  # with Python's 5 ms, all samples would land where the GIL is released
-_LEAD_S = 0.007  # before a sample, the switch interval is lowered
+# With Python's switch interval of 5 ms, all samples would land where the GIL is released. The script's own threads
+# would hand it over too often at the shortest.
+_SWITCH_S, _SWITCH_IF_SHARED_S = 20e-6, 300e-6
+_LEAD_S = 0.007  # so long before a sample, the switch interval is lowered
 _SCHED_SETATTR, _SLICE_NS = {"x86_64": 314, "aarch64": 274}, 100_000  # a system call that Python does not wrap
+_SET_TIMER_SLACK = 29
 _MOST_SITES = 2000
 _HOOKS = ("_iter", "_next", "_fetch")
 # The packages whose threads and processes run a loader's functions, and the calls with which a script's own hand on.
@@ -51,7 +54,7 @@ class Sampler:
         self._sites: channel.SiteSums = {}
         self._transforms: dict[str, set[str]] = {}  # by key
         self._states = _ThreadStates()
-        self._switch_s: float | None = None  # the script's own interval, while ours is in force
+        self._switching = _SwitchInterval()
         self._is_wanted, self._is_changed, self._has_finalizer = True, False, False
         self._found_share, self._cpu_s, self._running = 0.3, 0.0, _thread.allocate_lock()
 
@@ -71,7 +74,7 @@ class Sampler:
 
     def release(self) -> None:
         """Undoes its changes to the process. A forked child calls it too, since it has them without the thread."""
-        self._restore_switching()
+        self._switching.restore()
         self._states.close()
 
     def _is_over(self) -> bool:
@@ -81,7 +84,7 @@ class Sampler:
         self._own_threads.add(_thread.get_ident())
         try:
             probe.python_threads.add(threading.get_native_id())
-            _ask_for_short_slices()
+            _ask_for_prompt_wakeups()
             due = published = perf_counter()
             phase = 0.0
             while not self._is_over():
@@ -114,27 +117,24 @@ class Sampler:
 
     def _sleep_until(self, due: float) -> None:
         if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
-            self._restore_switching()
             sleep(early_s)
-        if self._switch_s is None:
-            self._switch_s = sys.getswitchinterval()
-            sys.setswitchinterval(min(self._switch_s, _SWITCH_S))
-        sleep(max(0.0, due - perf_counter()))
-
-    def _restore_switching(self) -> None:
-        if self._switch_s is not None and abs(sys.getswitchinterval() - _SWITCH_S) < 2e-6:  # or the script has set it
-            sys.setswitchinterval(self._switch_s + 5e-7)  # Python rounds it down to microseconds
-        self._switch_s = None
+        with self._switching:
+            sleep(max(0.0, due - perf_counter()))
 
     def _sample(self, seconds: float) -> None:
         cpu_s, self._cpu_s = self._cpu_s, time.process_time()
         is_process_busy, loading, loop = self._cpu_s - cpu_s > 0.6 * seconds, dict(self.loading), self.loop
         has_found, has_begun = False, self._control.is_set(Flag.BATCHES)
-        for thread, (stack, transforms) in self._copy_stacks(loading).items():
+        copies = self._copy_stacks(loading)
+        self._switching.is_shared = (
+            sum(stack[-1].function.package not in HANDOVER_PACKAGES for stack, _ in copies.values()) > 1
+        )
+        for thread, (stack, transforms) in copies.items():
 
             def kind(thread: int = thread, stack: Stack = stack) -> Kind:
-                if self._states.is_running(thread, stack):
-                    return Kind.CPU
+                with self._switching:
+                    if self._states.is_running(thread, stack):
+                        return Kind.CPU
                 return Kind.DELEGATED if is_process_busy and _may_delegate(stack) else Kind.WAITING
 
             key, role = loading.get(thread, ("", None))
@@ -142,14 +142,16 @@ class Sampler:
             if has_begun and not (key or is_loop) and _is_producer(stack):
                 key, role = self._worker_key() or "", Role.PRODUCER
             if role:
-                beneath = stack if role == Role.PRODUCER else _beneath_hooks(stack)
+                beneath = (
+                    stack if role == Role.PRODUCER else _beneath(stack, _HOOKS if role == Role.NEXT else ["_fetch"])
+                )
                 stage = next(iter(transforms), None) or stages.stage_of(beneath)
                 if site := site_of(stacks.without_ours(beneath), role, kind(), key, stage):
                     self._add(site, seconds)
                     self._transforms.setdefault(key, set()).update(transforms)
                     has_found |= not site.is_handover or role in (Role.FETCH, Role.FIRST_FETCH)
             if is_loop and loop.times.passes:
-                has_found |= loop.sample(stacks.without_ours(stack), bool(_beneath_hooks(stack)), kind, seconds)
+                has_found |= loop.sample(stacks.without_ours(stack), bool(_beneath(stack, _HOOKS)), kind, seconds)
             elif is_loop and not has_begun:
                 for site in called_in_loops(stack):
                     self._add(site, seconds)
@@ -193,20 +195,22 @@ class Sampler:
             channel.put_in_place(self._path, samples)
 
 
-def _ask_for_short_slices() -> None:
-    """From Linux 6.12 on, this thread then gets a busy core as soon as it wakes. Its priority stays the same."""
+def _ask_for_prompt_wakeups() -> None:
+    """Exact timers, and short time slices: from Linux 6.12 on, those get a busy core at once, at the same priority."""
     ctypes, number = sys.modules.get("ctypes"), _SCHED_SETATTR.get(os.uname().machine)
     with suppress(OSError, AttributeError):
         may_be_killed = "Seccomp:\t0" not in Path("/proc/thread-self/status").read_text(errors="replace")
         if ctypes and number and not may_be_killed and os.sched_getscheduler(0) == os.SCHED_OTHER:
             attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, _SLICE_NS, 0, 0)
-            ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(0), attributes, ctypes.c_long(0))
+            libc, long = ctypes.CDLL(None), ctypes.c_long
+            libc.syscall(long(number), long(0), attributes, long(0))
+            libc.prctl(_SET_TIMER_SLACK, long(1000), long(0), long(0), long(0))
 
 
-def _beneath_hooks(stack: Stack) -> Stack:
-    """The frames that the recorder's outermost wrapper of a loader has called."""
-    wrappers = (n for n, frame in enumerate(stack) if frame.function.is_ours and frame.function.code.co_name in _HOOKS)
-    return stack[next(wrappers, len(stack)) :]
+def _beneath(stack: Stack, hooks: Sequence[str]) -> Stack:
+    """The frames from the outermost of these wrappers of the recorder's on."""
+    depths = (depth for depth, (each, _) in enumerate(stack) if each.is_ours and each.code.co_name in hooks)
+    return stack[next(depths, len(stack)) :]
 
 
 def _is_producer(stack: Stack) -> bool:
@@ -223,6 +227,27 @@ def _may_delegate(stack: Stack) -> bool:
     if top.function.package in sys.stdlib_module_names and not top.function.is_users:
         return False
     return top.callee.rpartition(".")[2] not in BLOCKING_CALLS and not stacks.is_handover(top, False)
+
+
+class _SwitchInterval:
+    """Short within its `with` block, in which the sampler waits for the GIL. Otherwise it is the script's own."""
+
+    def __init__(self) -> None:
+        self.is_shared = False  # several of the script's threads run Python
+        self._intervals: tuple[float, float] | None = None  # the script's, and ours
+
+    def __enter__(self) -> None:
+        own_s = sys.getswitchinterval()
+        sys.setswitchinterval(min(own_s + 5e-7, _SWITCH_IF_SHARED_S if self.is_shared else _SWITCH_S))
+        self._intervals = own_s, sys.getswitchinterval()
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+    def restore(self) -> None:
+        if self._intervals and sys.getswitchinterval() == self._intervals[1]:  # or the script has just set it
+            sys.setswitchinterval(self._intervals[0] + 5e-7)  # Python rounds it down to microseconds
+        self._intervals = None
 
 
 class _ThreadStates:

@@ -18,7 +18,7 @@ _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS = (*_ATTRIBUTES, *_GLOBALS, "LOAD_FAST", "LOAD_DEREF")
 _INFLATERS = ("zipfile", "gzip")  # they call zlib through an attribute, which the bytecode does not name
 # A thread whose innermost frame is in one of these packages is waiting for another thread or process.
-_HANDOVER_PACKAGES = ("threading", "queue", "selectors", "multiprocessing", "concurrent")
+HANDOVER_PACKAGES = ("threading", "queue", "selectors", "multiprocessing", "concurrent")
 _HANDOVER_CALLS = ("get", "put", "acquire", "wait", "result", "join")
 
 
@@ -129,7 +129,7 @@ def copy_stack(frame: FrameType | None) -> Stack:
     stack = []
     while frame is not None:
         function = function_of(frame)
-        if function.package in _HANDOVER_PACKAGES and function.code.co_name in ("_bootstrap", "_bootstrap_inner"):
+        if function.package in HANDOVER_PACKAGES and function.code.co_name in ("_bootstrap", "_bootstrap_inner"):
             break
         stack.append(Frame(function, frame.f_lasti))
         frame = frame.f_back
@@ -156,6 +156,6 @@ def is_importing(stack: Stack) -> bool:
 
 def is_handover(frame: Frame, is_running: bool) -> bool:
     """Whether this innermost frame passes work to another thread or process, or waits for one."""
-    if frame.function.package in _HANDOVER_PACKAGES:
+    if frame.function.package in HANDOVER_PACKAGES:
         return True
     return not is_running and frame.callee.rpartition(".")[2] in _HANDOVER_CALLS
