@@ -270,7 +270,7 @@ def test_without_a_loader_the_loops_functions_are_named(profiled, start):
     first = done.loop_functions[0]
     assert (first["function"], first["share"], done.loaders) == ("get_batch", approx(0.72, abs=0.2), [])
     assert done.answer[0].startswith("No loader was seen. The loop spends ")
-    assert "add --loader train.py:get_batch " in done.answer[-1]
+    assert "add --loader train.py:get_batch " in done.err
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from loaderbench.profile.recorder.stacks import Stack
 
 _PLUMBING = ("torch", "torchdata", "accelerate", "tqdm", *sys.stdlib_module_names)
 _DISPATCHERS = ("_call_impl", ".Compose.__call__", ".Compose.forward")  # these only pass the call on
+_RARE = 3  # samples
 
 
 def site_of(stack: Stack, role: Role, kind: Kind, key: str = "", stage: str = "") -> Site | None:
@@ -23,8 +24,9 @@ def site_of(stack: Stack, role: Role, kind: Kind, key: str = "", stage: str = ""
     if index is None:
         file = next((each.function.file for each in stack if each.function.package not in _PLUMBING), None)
         index = max((number for number, each in enumerate(stack) if each.function.file == file), default=None)
-    # Reading the bytecode of every function of a library such as pandas would slow the loader down.
-    is_read = top.function.is_users or top.function.package in sys.stdlib_module_names or kind != Kind.CPU
+    # Reading the bytecode of every rare function of a library such as pandas would slow the loader down.
+    top.function.samples += 1
+    is_read = top.function.is_users or top.function.samples > _RARE or kind != Kind.CPU
     callee = top.callee if is_read else ""
     is_named = "." in callee or callee in BLOCKING_CALLS or top.function.is_users
     leaf = callee if is_named else top.function.full_name

@@ -33,6 +33,7 @@ class Function:
         self.is_ours = self.file.startswith(_OURS)
         is_generated = self.file.startswith("<") and self.module != "__main__"
         self.is_users = inspection.is_user_code(self.file) and not (self.is_ours or is_generated)
+        self.samples = 0  # in which it was the innermost
         self._instructions: list[dis.Instruction] = []
         self._lines: dict[int, int] = {}
         self._callees: dict[int, str] = {}
