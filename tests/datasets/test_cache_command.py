@@ -46,7 +46,7 @@ def test_a_touched_file_leaves_a_stale_copy_which_is_told_apart_and_pruned(cache
     new = prepare(tmp_path, "folder", path=photos).folder
     (tars,) = filter(lambda path: path.is_dir(), (tmp_path / "cache/formats").iterdir())
     listed = cache("list")
-    assert "stale (its source has changed)" in line_of(old, listed)
+    assert "stale (its source, or how it is prepared, has changed)" in line_of(old, listed)
     assert all(word in line_of(own, listed) for own in (new, tars) for word in ("current", str(photos), " kB"))
     assert old.name in cache("prune --dry-run")
     assert old.exists()
