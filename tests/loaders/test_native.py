@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import native_probes as probes
-from apart import NotOk
+from apart import Apart, NotOk
 from loaderbench.datasets.location import Location, S3Access
 from loaderbench.errors import Unavailable, Unsupported
 from loaderbench.loaders import ffcv
 from loaderbench.loaders.registry import find_adapter
+from loaderbench.trial.server import Host
 
 both = pytest.mark.parametrize("name", ["ffcv", "dali"])
 
@@ -67,8 +68,9 @@ def test_ffcv_resizes_in_the_workers_thread_alone(within, tmp_path):
     assert within("ffcv")(probes.ffcv_opencv_threads, tmp_path) == 1
 
 
-def test_ffcv_stores_the_bytes_unchanged(within, tmp_path):
-    assert all(within("ffcv")(probes.ffcv_stored_images, tmp_path))
+def test_ffcv_stores_the_bytes_unchanged(tmp_path):
+    with Host() as plain:  # as in a user's run, the trial itself imports FFCV
+        assert all(Apart(plain, "ffcv")(probes.ffcv_stored_images, tmp_path))
 
 
 def test_ffcv_raises_when_its_file_cannot_grow(within, tmp_path):
