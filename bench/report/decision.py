@@ -54,8 +54,11 @@ class Decision:
             axis: The one that was swept, if any.
         """
         by_storage = rankings_by_storage(ranked)
-        is_of_storage = axis is BY_STORAGE and any(each is ranked[0] for each in by_storage)
-        ranking = next(filter(is_remote, by_storage), ranked[0]) if is_of_storage else ranked[0]
+        remote = next(filter(is_remote, by_storage), ranked[0])
+        # If only a few of the libraries were also read remotely, the sweep is about the libraries.
+        has_most = 2 * len(remote.entries) >= len(ranked[0].entries)
+        is_of_storage = axis is BY_STORAGE and has_most and any(each is ranked[0] for each in by_storage)
+        ranking = remote if is_of_storage else ranked[0]
         choice = chooser.choose(ranking.candidates)
         chosen = choice.entry.configuration
         storages = storage_results(ranked, chooser, choice.entry.name, cores)

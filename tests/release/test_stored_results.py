@@ -97,6 +97,11 @@ def test_a_race_keeps_its_long_runs_places_and_verdicts(folder):
     assert ranked == [(int(row["place"]), row["verdict"]) for row in rows_of(folder, "ranking.csv")]
 
 
+def test_a_race_of_many_libraries_with_a_few_on_minio_is_decided_on_local_disk():
+    decision = Overview.of(read_results([PHOTOS])).decision
+    assert (decision.question, decision.as_json()["loader"]) == ("Which loader should I take?", "dali")
+
+
 def test_compare_finds_a_slow_down_planted_in_the_reference_run(tmp_path, capsys):
     assert compare.main([str(REFERENCE), str(REFERENCE)]) == 0
     assert f"hold for all {len(speeds(REFERENCE)[0])} at once" in " ".join(capsys.readouterr().out.split())
