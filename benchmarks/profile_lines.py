@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import profiled
 
 from loaderbench.profile.analysis import answer
-from loaderbench.profile.fields import LoaderProfile, Profile
+from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile
 
 SCRIPT = Path(__file__).resolve().with_name("scripts") / "planted_lines.py"
 MARKS = (re.search(r"# (\w+): (cpu|waiting)$", line) for line in SCRIPT.read_text().splitlines())
@@ -45,6 +45,8 @@ def judged(name: str, loader: LoaderProfile) -> tuple[bool, str]:
     points = 100 * (first.share - share)
     is_right = (Path(first.file).name, first.line, first.kind) == (SCRIPT.name, line, kind)
     said = f"{share:.0%} {kind} at line {line}: named {first.line}, {points:+.1f} points, {first.kind} ({first.calls})"
+    if (loader.load_queued_share or 0) >= NOTABLE:
+        said += f", waited {loader.load_queued_share:.0%} of its time for a core"
     return is_right and abs(points) <= MOST_POINTS, said
 
 
