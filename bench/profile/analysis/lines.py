@@ -47,7 +47,7 @@ def _fetched(recording: LoaderRecording, own: Samples) -> Seconds:
     roles = [Role.FETCH] if own.count(Role.FETCH) >= FEWEST_SAMPLES else [Role.FETCH, Role.FIRST_FETCH]
     if own.count(*roles) < FEWEST_SAMPLES:
         return {}
-    seconds, (cpu, queued) = _with_blocking_calls_waiting(own.seconds(*roles)), recording.load_shares()
+    seconds, (cpu, queued) = _with_clear_kinds(own.seconds(*roles)), recording.load_shares()
     sampled = _share(seconds, lambda site: site.kind == Kind.CPU)
     # On busy cores the sampler's thread gets its turn as the worker goes to sleep. The worker's own clocks are exact,
     # and give the shares that it would have on a core of its own.
@@ -58,13 +58,17 @@ def _fetched(recording: LoaderRecording, own: Samples) -> Seconds:
     return _without_skid(seconds, [trace for times in recording.load_times().values() for trace in times.skids])
 
 
-def _with_blocking_calls_waiting(seconds: Seconds) -> Seconds:
-    """A thread that goes to sleep or has just woken up looks like a running one, for as long as it lacks a core."""
+def _with_clear_kinds(seconds: Seconds) -> Seconds:
+    """Corrects the rarer kind at a site, since the kernel's state of a thread is read a moment after its stack.
+
+    A thread that goes to sleep or has just woken up also looks like a running one, for as long as it lacks a core.
+    """
 
     def kind(site: Site) -> Kind:
-        may_block = site.is_handover or site.leaf.rpartition(".")[2] in BLOCKING_CALLS
-        waited_s = seconds.get(site._replace(kind=Kind.WAITING), 0)
-        return Kind.WAITING if may_block and waited_s >= seconds[site] / 3 else site.kind
+        cpu_s, waited_s = (seconds.get(site._replace(kind=each), 0) for each in (Kind.CPU, Kind.WAITING))
+        if site.is_handover or site.leaf.rpartition(".")[2] in BLOCKING_CALLS:
+            return Kind.WAITING if waited_s >= cpu_s / 3 else site.kind
+        return Kind.CPU if seconds[site] < cpu_s / 4 else site.kind
 
     return _joined(*({site._replace(kind=kind(site)): spent} for site, spent in seconds.items()))
 
@@ -181,7 +185,7 @@ def step_lines(loop: Samples) -> list[SlowLine]:
 
 def _slow_lines(seconds: Seconds, total_s: float, place: Callable[[Site], tuple[str, int, str]]) -> list[SlowLine]:
     by_line: dict[tuple[str, int], Seconds] = defaultdict(dict)
-    for site, spent in _with_blocking_calls_waiting(seconds).items():
+    for site, spent in _with_clear_kinds(seconds).items():
         by_line[place(site)[:2]][site] = spent
     slowest = sorted(by_line.items(), key=lambda item: -sum(item[1].values()))[:_MOST_LINES]
     read, lines = cache(source.masked_lines), []

@@ -300,6 +300,7 @@ class Recorder:
         finally:
             loading[thread], self._inside.fetching = (key, None), False
             self._safely(timer.end, fetcher, args[0], batch)
+            self._sampler.sample_cpu_s = timer.sample_cpu_s
             loading.update({thread: before}) if before else loading.pop(thread)
         return batch
 

@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import math
 import os
 import struct
 import sys
@@ -21,11 +22,11 @@ from loaderbench.profile.recorder.stacks import HANDOVER_PACKAGES, Stack
 # The period grows as the square root of the time sampled, and is longer still while the samples find nothing to blame.
 _FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 3
 _LONGEST_PERIOD_S, _BEFORE_TRAINING_S = 0.08, 0.025
-# With Python's switch interval of 5 ms, all samples would land where the GIL is released. The script's own threads
-# would hand it over too often at the shortest.
-_SWITCH_S, _SWITCH_IF_SHARED_S = 20e-6, 300e-6
+# With Python's switch interval of 5 ms, all samples would land where the GIL is released. The shortest suits a dataset
+# whose lines are brief, but the script may then take the GIL back before a long call's stack has been copied.
+_SWITCH_S, _SWITCH_IF_BRIEF_S, _BRIEF_S = 200e-6, 20e-6, 0.0015
 _LEAD_S = 0.007  # so long before a sample, the switch interval is lowered
-_SCHED_SETATTR, _SLICE_NS = {"x86_64": 314, "aarch64": 274}, 100_000  # a system call that Python does not wrap
+_SCHED_SETATTR, _SLICE_NS = {"x86_64": 314, "aarch64": 274}, 600_000  # a system call that Python does not wrap
 _SET_TIMER_SLACK = 29
 _MOST_SITES = 2000
 _HOOKS = ("_iter", "_next", "_fetch")
@@ -47,6 +48,7 @@ class Sampler:
     def __init__(self, control: Control, worker_key: Callable[[], str | None], own_threads: set[int]) -> None:
         self.loading: dict[int, tuple[str, Role | None]] = {}  # by thread: the loader's key, and None to skip it
         self.loop = TrainingLoop()
+        self.sample_cpu_s = math.inf  # that the dataset takes for one of its samples
         self.was_started = False
         self.age_s = 0.0  # for which there was something to sample
         self._control, self._worker_key, self._own_threads = control, worker_key, own_threads
@@ -118,17 +120,19 @@ class Sampler:
     def _sleep_until(self, due: float) -> None:
         if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
             sleep(early_s)
-        with self._switching:
-            sleep(max(0.0, due - perf_counter()))
+        # If the time has passed in a wait for the GIL, the thread that held it still stands where it spent that time.
+        if (left_s := due - perf_counter()) > 0:
+            with self._switching:
+                sleep(left_s)
 
     def _sample(self, seconds: float) -> None:
-        cpu_s, self._cpu_s = self._cpu_s, time.process_time()
-        is_process_busy, loading, loop = self._cpu_s - cpu_s > 0.6 * seconds, dict(self.loading), self.loop
-        has_found, has_begun = False, self._control.is_set(Flag.BATCHES)
+        loading = dict(self.loading)
         copies = self._copy_stacks(loading)
-        self._switching.is_shared = (
-            sum(stack[-1].function.package not in HANDOVER_PACKAGES for stack, _ in copies.values()) > 1
-        )
+        cpu_s, self._cpu_s = self._cpu_s, time.process_time()
+        is_process_busy, loop = self._cpu_s - cpu_s > 0.6 * seconds, self.loop
+        has_found, has_begun = False, self._control.is_set(Flag.BATCHES)
+        working = sum(stack[-1].function.package not in HANDOVER_PACKAGES for stack, _ in copies.values())
+        self._switching.seconds = _SWITCH_IF_BRIEF_S if self.sample_cpu_s < _BRIEF_S and working < 2 else _SWITCH_S
         for thread, (stack, transforms) in copies.items():
 
             def kind(thread: int = thread, stack: Stack = stack) -> Kind:
@@ -233,12 +237,12 @@ class _SwitchInterval:
     """Short within its `with` block, in which the sampler waits for the GIL. Otherwise it is the script's own."""
 
     def __init__(self) -> None:
-        self.is_shared = False  # several of the script's threads run Python
+        self.seconds = _SWITCH_S
         self._intervals: tuple[float, float] | None = None  # the script's, and ours
 
     def __enter__(self) -> None:
         own_s = sys.getswitchinterval()
-        sys.setswitchinterval(min(own_s + 5e-7, _SWITCH_IF_SHARED_S if self.is_shared else _SWITCH_S))
+        sys.setswitchinterval(min(own_s + 5e-7, self.seconds))
         self._intervals = own_s, sys.getswitchinterval()
 
     def __exit__(self, *_: object) -> None:

@@ -1,5 +1,6 @@
 """How long a batch takes to make, and the stage that a sampled stack is in: a transform, collating, or the rest."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from loaderbench.profile.recorder import channel, stacks
+from loaderbench.profile.recorder import channel, inspection, stacks
 from loaderbench.profile.recorder.channel import COLLATING, READING, LoadTimes, Role
 from loaderbench.profile.recorder.meter import ThreadClocks
 from loaderbench.profile.recorder.probe import BatchProbe
@@ -30,6 +31,7 @@ class BatchTimer:
     def __init__(self, path: Path) -> None:
         self._path, self._untimed, self._due = path, 0, 0.0
         self.times = replace(channel.get_in_place(path, LoadTimes) or LoadTimes(0), pid=os.getpid())
+        self.sample_cpu_s = math.inf  # in the latest timed batch
         self._began: ThreadClocks | None = None
         self._probe: BatchProbe | None = None
         self._trace: SkidTrace | None = None
@@ -51,15 +53,20 @@ class BatchTimer:
         """`batch` is None if the fetch has raised, as it does at the end of an iterable dataset."""
         began, probe, trace, times = self._began, self._probe, self._trace, self.times
         self._probe = self._trace = None
+        if not (began or probe or trace):
+            self._untimed -= batch is None
+            return
         now = began and ThreadClocks.now()
         if trace:
             times.skids.append(trace.stop())
-        if probe and (facts := probe.stop(len(indices) if fetcher.auto_collation else 0, batch)):
+        samples = (inspection.length(indices) or 0) if fetcher.auto_collation else 0
+        if probe and (facts := probe.stop(samples, batch)):
             times.probes.append(vars(facts))
         if batch is None:
             self._untimed -= 1
         elif began and now:  # it stands for all batches since the last timed one
             weight, self._untimed, wall_s = self._untimed, 0, now.wall_s - began.wall_s
+            self.sample_cpu_s = (now.thread_s - began.thread_s) / (samples or 1)
             times.batches += weight
             times.wall_s += weight * wall_s
             times.squares += weight * wall_s**2
