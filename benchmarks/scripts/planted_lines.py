@@ -141,9 +141,9 @@ class Compressed(Samples):
 
     def __getitem__(self, index: int) -> int:
         with planted():
-            raw = zlib.decompress(self.packed)  # inflates: cpu
+            value = zlib.decompress(self.packed)[index % 1000]  # inflates: cpu
         other_work(0.4)
-        return raw[index % 1000]
+        return value
 
 
 class Quantiles(Samples):

@@ -46,7 +46,12 @@ def write_profile(profile: Profile, out: Path) -> None:
 
 def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
-    said = [*lines(profile), *_how_to_apply(profile, out)]
+    said = lines(profile)
+    if (loader := profile.worst) and profile.offered:  # the advice comes last, with how to apply it
+        advice = said.pop(said.index(_next_step(profile, loader)))
+        effects = " ".join(profile.advice[0].effects) if profile.advice else ""
+        first, _, rest = advice.partition(effects) if effects else (advice, "", "")
+        said += filter(None, [first.strip(), effects + rest, *_how_to_apply(profile, out)])
     if profile.loaders or profile.step_lines:
         shown = " ".join(said)
         findings = sum(finding.figure not in shown for finding in open_findings(profile))
@@ -204,13 +209,15 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
     if profile.applied:
         return _applied(profile.applied)
     if profile.advice:
-        declined = race.declined if race and not profile.advice[0].kept_share else []
-        return " ".join([_advice(profile.advice[0], loader, found), *declined])
+        best = profile.advice[0]
+        is_short = race and not best.kept_share and race.most_gain > (1 + _DISAGREEMENT) * best.gain
+        left = [*race.declined, _ceiling(race, loader)] if race and is_short else []
+        return " ".join([_advice(best, loader, found), *left])
     first = _first_finding(found, loader)
     if race and race.cut_short:
         return f"The race did not finish: {race.cut_short}. {_leader(race) or first}".rstrip()
     if race and found and found[0].code in (*WRONG_WITH_WORKERS, "busy_host", "short_epochs"):
-        return first  # it explains why no setting was faster
+        return " ".join([first, *race.declined])  # it explains why no setting was faster
     if race and profile.bottleneck == "loader":
         return _none_faster(race, loader)
     hint = "With --try, other settings and fixes are measured." * _is_worth_racing(profile, loader, found)
@@ -266,19 +273,20 @@ def _leader(race: RaceSummary) -> str:
 
 
 def _none_faster(race: RaceSummary, loader: LoaderProfile) -> str:
-    # The ceiling follows from the share that the verdict gives, so that the two lines agree.
+    said = f"None of {counted(len(race.tried), 'other setting')} was clearly faster."
+    return " ".join([said, *race.declined, _ceiling(race, loader)])
+
+
+def _ceiling(race: RaceSummary, loader: LoaderProfile) -> str:
+    """What an edit could gain. It follows from the share that the verdict gives, so that the two agree."""
     share, waited = _race_share(race, loader), loader.wait_share or 0
     share = share if abs(share - waited) > _DISAGREEMENT else max(share, waited)
-    said = [f"None of {counted(len(race.tried), 'other setting')} was clearly faster.", *race.declined]
     if not loader.lines:
-        return " ".join([*said, f"A loader that cost nothing would give up to {1 / max(1 - share, 1e-3):.2f}×."])
+        return f"A loader that cost nothing would give up to {factor(1 / max(1 - share, 1e-3))}×."
     # Without workers its time adds to the step's. With them, they are done sooner, until the step sets the pace.
     line = loader.lines[0]
-    saved = min(share, line.share) if loader.num_workers else share * line.share
-    ceiling = (
-        f"If {line.file}:{line.line} cost nothing, training would run up to {1 / max(1 - saved, 1e-3):.2f}× as fast."
-    )
-    return " ".join([*said, ceiling])
+    gain = 1 / max(1 - (min(share, line.share) if loader.num_workers else share * line.share), 1e-3)
+    return f"If {line.file}:{line.line} cost nothing, the script as it is would run up to {factor(gain)}× as fast."
 
 
 def _is_worth_racing(profile: Profile, loader: LoaderProfile, found: list[ProfileFinding]) -> bool:

@@ -12,7 +12,7 @@ from loaderbench.profile.session.collector import LoaderRecording, Session
 from loaderbench.profile.session.samples import FEWEST_SAMPLES, Samples, Seconds
 
 _MOST_LINES, _LEAST_SHARE, _CONTEXT = 10, 0.01, 3
-_BUSY_CORES = 0.03  # of the loading time, spent waiting for a core
+_TRACED_LESS = 1.1  # tracing slows the other lines, and so lowers an operator's share
 _LEAST_OWN_WORK = 0.03  # of the loop's time, from which work in its own thread counts beside that of the workers
 
 
@@ -49,10 +49,10 @@ def _fetched(recording: LoaderRecording, own: Samples) -> Seconds:
         return {}
     seconds, (cpu, queued) = _with_clear_kinds(own.seconds(*roles)), recording.load_shares()
     sampled = _share(seconds, lambda site: site.kind == Kind.CPU)
-    # On busy cores the sampler's thread gets its turn as the worker goes to sleep. The worker's own clocks are exact,
-    # and give the shares that it would have on a core of its own.
-    if cpu and queued and queued >= _BUSY_CORES and 0 < sampled < 1:
-        exact = cpu / (1 - queued)
+    # The sampler gets the GIL, and on busy cores its turn, sooner where the worker goes to sleep. The worker's own
+    # clocks are exact, and give the shares that it would have on a core of its own.
+    if cpu and 0 < sampled < 1:
+        exact = cpu / (1 - (queued or 0))
         factors = [min(2.0, max(0.5, ratio)) for ratio in ((1 - exact) / (1 - sampled), exact / sampled)]
         seconds = {site: spent * factors[site.kind == Kind.CPU] for site, spent in seconds.items()}
     return _without_skid(seconds, [trace for times in recording.load_times().values() for trace in times.skids])
@@ -91,7 +91,7 @@ def _without_skid(seconds: Seconds, traces: Sequence[Sequence[Skid]]) -> Seconds
             for site, spent in seconds.items()
             if site.kind == Kind.CPU and (site.file, site.line) == (skid.landing_file, skid.landing_line)
         }
-        traced_s = cpu_s * sum(seen) / len(seen)
+        traced_s = _TRACED_LESS * cpu_s * sum(seen) / len(seen)
         # An operator that frees the GIL, as NumPy's do, has been sampled at its own line.
         if 2 * len(seen) > len(traces) and at_line < traced_s / 2 and landed:
             part = min(1.0, traced_s / sum(landed.values()))
