@@ -46,7 +46,9 @@ def write_profile(profile: Profile, out: Path) -> None:
 
 def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
-    said = lines(profile)
+    said = list(filter(None, lines(profile)))
+    if profile.applied:
+        said = [_applied(profile.applied), "Over the whole run, with its first epoch:", *said]
     if (loader := profile.worst) and profile.offered:  # the advice comes last, with how to apply it
         advice = said.pop(said.index(_next_step(profile, loader)))
         effects = " ".join(profile.advice[0].effects) if profile.advice else ""
@@ -206,8 +208,8 @@ def _stages(loader: LoaderProfile) -> str:
 def _next_step(profile: Profile, loader: LoaderProfile) -> str:
     """What to do: the race's advice, or else why it has none, or else the first finding."""
     found, race = open_findings(profile), profile.race
-    if profile.applied:
-        return _applied(profile.applied)
+    if profile.applied:  # a further `--try` would start from the script as it is
+        return " ".join(profile.problems)
     if profile.advice:
         best = profile.advice[0]
         is_short = race and not best.kept_share and race.most_gain > (1 + _DISAGREEMENT) * best.gain

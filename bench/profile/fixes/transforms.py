@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -17,6 +18,7 @@ from loaderbench.profile.fixes.snapshot import steps_of
 # Each of these maps a pixel's value to another, whatever its place and its neighbours.
 _POINTWISE = {"ToTensor", "PILToTensor", "ToImage", "ToPureTensor", "ConvertImageDtype", "ToDtype", "Normalize"}
 _MOST_OPEN = 64  # results of a Compose for one sample, beyond which the dataset must be retrying
+_MOST_SPARES = 4
 _running = threading.local()
 
 
@@ -173,11 +175,21 @@ def _ramp(like: Any) -> Any:
 
 def _converted(pixels: torch.Tensor, table: Any) -> torch.Tensor:
     """With NumPy, since torch's threads would compete with the workers for the cores."""
-    batch = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
-    for source, target in zip(pixels.numpy(), batch.numpy(), strict=True):
+    batch = _spare_batch(pixels.shape)
+    for source, target in zip(pixels.numpy(), batch, strict=True):
         for channel, values in enumerate(table):
             np.take(values, source[channel], out=target[channel], mode="wrap")
-    return batch
+    return torch.from_numpy(batch)
+
+
+def _spare_batch(shape: torch.Size) -> Any:
+    """An array that no tensor uses any more, or a new one. Clearing new pages takes longer than the conversion."""
+    spares = vars(_running).setdefault("spares", deque(maxlen=_MOST_SPARES))
+    for number in range(len(spares)):
+        if spares[number].shape == shape and sys.getrefcount(spares[number]) == 2:  # the deque's, and this call's
+            return spares[number]
+    spares.append(torch.empty(shape, dtype=torch.float32, device="cpu").numpy())
+    return spares[-1]
 
 
 default_collate_fn_map[_Unconverted] = _collate_pictures
