@@ -57,7 +57,9 @@ def commands(capsys):
     for name in COMMANDS:
         with suppress(SystemExit):
             run_command(name, ["--help"])
-        yield from (f"loaderbench {name} {option}" for option in re.findall(r"(?:\[|\| )(--?[\w-]+)", capsys.readouterr().out))
+        yield from (
+            f"loaderbench {name} {option}" for option in re.findall(r"(?:\[|\| )(--?[\w-]+)", capsys.readouterr().out)
+        )
 
 
 def test_every_promised_name_is_there_and_every_public_one_is_promised(capsys):

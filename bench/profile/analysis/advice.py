@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from loaderbench.formatting import byte_size, percent
+from loaderbench.profile.analysis import line_text
 from loaderbench.profile.analysis.answer import NEW_RANDOM_STREAM
 from loaderbench.profile.analysis.job import AllRanks, LoaderOnRank
 from loaderbench.profile.analysis.source import relative
@@ -111,7 +112,7 @@ def _kept(fixes: Fixes, offer: Offer, loader: LoaderProfile) -> str:
         FILES: f"each {noun or 'file'} after decoding",
     }[fixes.keep or ""]
     of_step = [line for line in loader.lines if fixes.kept_steps and line.stage == offer.last_kept]
-    place = next((f" ({line.file}:{line.line})" for line in [*of_step, *loader.lines] if line.stage != "collate"), "")
+    place = next((f" ({line_text.place(line)})" for line in [*of_step, *loader.lines] if line.stage != "collate"), "")
     return f"keep {what}{place}"
 
 

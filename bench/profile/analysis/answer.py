@@ -288,7 +288,7 @@ def _ceiling(race: RaceSummary, loader: LoaderProfile) -> str:
     # Without workers its time adds to the step's. With them, they are done sooner, until the step sets the pace.
     line = loader.lines[0]
     gain = 1 / max(1 - (min(share, line.share) if loader.num_workers else share * line.share), 1e-3)
-    return f"If {line.file}:{line.line} cost nothing, the script as it is would run up to {factor(gain)}× as fast."
+    return f"If {line_text.place(line)} cost nothing, the script as it is would run up to {factor(gain)}× as fast."
 
 
 def _is_worth_racing(profile: Profile, loader: LoaderProfile, found: list[ProfileFinding]) -> bool:

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import importlib
 import io
 import os
 import pickle
@@ -196,6 +197,8 @@ def _reopened(descriptor: Any, tell: Callable[[str], object]) -> Store:
 class _ValuePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """torch's own pickling is slow, and would take along all of the tensor that a sample is a slice of."""
+        if type(value).__name__ == "Image" and type(value).__module__ == "PIL.Image" and value.mode == "RGB":
+            return _picture, (value.size, [value.tobytes("raw", band) for band in "RGB"], value.info)
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         if type(value) is not torch.Tensor:  # such as torchvision's Image
@@ -203,6 +206,14 @@ class _ValuePickler(pickle.Pickler):
         if value.dtype == torch.bfloat16:  # which NumPy lacks
             return torch.Tensor.bfloat16, (value.float(),)
         return torch.from_numpy, (value.numpy(),)
+
+
+def _picture(size: tuple[int, int], planes: list[bytes], info: dict[str, Any]) -> Any:
+    """Pillow joins planes nearly twice as fast as it unpacks pixels."""
+    pillow = importlib.import_module("PIL.Image")
+    picture = pillow.merge("RGB", [pillow.frombuffer("L", size, plane, "raw", "L", 0, 1) for plane in planes])
+    picture.info = info
+    return picture
 
 
 def frozen(value: Any) -> bytes:

@@ -112,6 +112,7 @@ class HostTimes(NamedTuple):
     wall_s: float = 0.0
     busy_s: float = 0.0  # the training thread ran, or waited for a core
     others_s: float = 0.0  # CPU time of the other threads
+    queued_s: float = 0.0  # the part of `busy_s` in which it waited for a core
 
 
 class StepRecord(NamedTuple):
@@ -344,7 +345,7 @@ class Control:
         return self._memory[self._ERROR :].rstrip(b"\0").decode("ascii")
 
 
-_TOTALS, _STEP = struct.Struct("qqqq??dqqddqdd"), struct.Struct("dddq???ddd")
+_TOTALS, _STEP = struct.Struct("qqqq??dqqddqdd"), struct.Struct("dddq???dddd")
 _CAPACITY = 8192  # steps. If the profiler reads too late it misses some, but the totals stay exact
 
 
@@ -369,7 +370,7 @@ class StepRing:
 
     def steps(self, begin: int, end: int) -> list[StepRecord]:
         rows = (_STEP.unpack_from(self._memory, _offset(index)) for index in range(max(begin, end - _CAPACITY), end))
-        return [StepRecord._make((*row[:-3], HostTimes(*row[-3:]))) for row in rows]
+        return [StepRecord._make((*row[:-4], HostTimes(*row[-4:]))) for row in rows]
 
 
 def _mapped(path: Path, new_size: int) -> mmap.mmap:

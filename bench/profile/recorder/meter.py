@@ -79,7 +79,7 @@ class ThreadClocks(NamedTuple):
 
     def since(self, earlier: "ThreadClocks") -> HostTimes:
         wall, thread, queued, process = (now - then for now, then in zip(self, earlier, strict=True))
-        return HostTimes(wall, min(wall, thread + queued), max(0.0, process - thread))
+        return HostTimes(wall, min(wall, thread + queued), max(0.0, process - thread), min(wall, queued))
 
 
 class BackwardPasses:

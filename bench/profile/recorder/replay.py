@@ -17,6 +17,7 @@ from loaderbench.profile.fixes.plan import Fixes, Plan
 from loaderbench.profile.recorder import file_ops, guard, inspection
 from loaderbench.profile.recorder.channel import DataLoaderArgs, StepModel, TimedRun
 from loaderbench.profile.recorder.equivalence import DifferentSamples, Equivalence, SharedHandles
+from loaderbench.profile.recorder.meter import ThreadClocks
 from loaderbench.timing import counting
 
 if TYPE_CHECKING:  # it needs torch
@@ -239,6 +240,7 @@ class _EmulatedStep:
             cuda.set_device(gpu)
             cuda.set_stream(cuda.Stream(gpu))
         self._work = _matrix_product() if model.is_parallel else lambda: hashlib.sha256(_BLOCK)
+        self._queues = gpu is None and not model.is_parallel  # the model's times leave out waiting for a core
         self._units_per_batch: float | None = None
         self._usual_copy_s = 0.0
         self._batches = self._units = 0
@@ -259,10 +261,12 @@ class _EmulatedStep:
         self._device_free = max(free_before, began) + model.device_s * count - saved_s
         busy_s = max(0.0, model.busy_s * count - saved_s)
         if self._units_per_batch is None:
-            while time.monotonic() < began + busy_s:
+            clock = time.thread_time if self._queues else time.monotonic
+            until = clock() + busy_s
+            while clock() < until:
                 self._work()
                 self._units += 1
-            self._overslept_s += time.monotonic() - began - busy_s
+            self._overslept_s += clock() - until
         else:
             self._owed_units += self._units_per_batch * count
             while self._owed_units >= 1:
@@ -284,9 +288,10 @@ class _EmulatedStep:
         if (wanted := seconds - self._overslept_s) <= 0:
             self._overslept_s = min(-wanted, 0.002)
             return
-        began = time.monotonic()
+        began = ThreadClocks.now()
         time.sleep(wanted)
-        self._overslept_s = time.monotonic() - began - wanted
+        slept = ThreadClocks.now().since(began)
+        self._overslept_s = slept.wall_s - slept.queued_s * self._queues - wanted
 
     def _copy(self, batch: Any) -> float:
         if self._gpu is None:

@@ -111,6 +111,8 @@ class Sampler:
             self._running.release()
 
     def _period_s(self) -> float:
+        if self._control.options.plan:  # that job is run for its speed
+            return _LONGEST_PERIOD_S
         if not self._control.is_set(Flag.BATCHES):
             return _BEFORE_TRAINING_S
         first_s = _FIRST_PERIOD_IF_STOPPED_S if self._control.options.steps else _FIRST_PERIOD_S

@@ -46,7 +46,7 @@ class Session:
         self.folder, self.options, self.began = folder, options, time.monotonic()
         self.recordings: dict[str, LoaderRecording] = {}  # by key
         self.samples = self._ended_samples = JobSamples(folder)  # `finish` adds those of running processes
-        self.monitor = ResourceMonitor(self.began)
+        self.monitor = ResourceMonitor(self.began, 0 if options.plan else _FIRST_S)
         self.has_dropped_loaders = False  # there were more than MOST_LOADERS
         self.read_error: str | None = None
         # How `--steps` or `--try` went:
@@ -352,7 +352,8 @@ class WorkerMemory:
 class ResourceMonitor:
     """Measures the ranks and their workers from outside: cores, memory, threads and open files."""
 
-    def __init__(self, began: float) -> None:
+    def __init__(self, began: float, first_s: float) -> None:
+        self._first_s = first_s  # for which it reads more often
         self.resources = JobResources(usable_cores(), usable_memory() / 1e6)
         self.memory: dict[str, dict[str, WorkerMemory]] = defaultdict(lambda: defaultdict(WorkerMemory))  # key, worker
         self._began, self._due, self._batches = began, 0.0, 0
@@ -374,7 +375,7 @@ class ResourceMonitor:
         self._read_limits(everyone)
         self._read_job_cores(everyone, pids, now, has_loaded=batches > self._batches)
         self._read_host_cores(has_loaded=batches > self._batches)
-        share = _SHARE_AT_FIRST if now < self._first + _FIRST_S else _SHARE_LATER
+        share = _SHARE_AT_FIRST if now < self._first + self._first_s else _SHARE_LATER
         self._batches, self._due = batches, now + max(_SOONEST_S, (time.thread_time() - spent) / share)
 
     def _read_workers(

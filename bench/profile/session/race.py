@@ -15,7 +15,7 @@ from loaderbench.results.rounds import USUAL_ROUNDS, Rounds, is_settled
 from loaderbench.results.statistics import MARGIN, Interval, LogStats, mean_interval, paired_ratio
 
 _WORTH = 1.03  # in the search, the least gain for which a further change is kept
-_WORTH_A_NEW_STREAM = 1.1  # for settings on top of a fix, and for `in_order`: a seeded run then gives other numbers
+_WORTH_A_NEW_STREAM = 1.1  # for settings on top of a fix, and for `in_order`: a seed may then give other numbers
 _MOST_ROUNDS = 12
 _BUDGET_S, _OVERTIME_S = 60, 12  # for the whole race, and on top of that while a verdict is open
 _USUAL_STEP_S, _MOST_BUDGETS = 0.1, 3  # with longer steps the budget grows, up to so many times
@@ -150,7 +150,7 @@ class MeasuredStep:
         kept = count - count // 4 - 1  # the first quarter may still be warming up
         steps = [min(alike) for alike in zip(*(rank[count - kept : count] for rank in ranks), strict=True)]
         burst, span = _bursts([step.wall_s for step in steps])
-        wall, busy, others = (statistics.fmean(column) for column in zip(*steps[span], strict=True))
+        wall, busy, others, queued = (statistics.fmean(column) for column in zip(*steps[span], strict=True))
         times = [step.wall_s for step in steps[span]]
         if device_s and all(len(rank) >= kept for rank in device_s):
             times = [min(alike) for alike in zip(*(rank[-kept:] for rank in device_s), strict=True)][span]
@@ -160,7 +160,9 @@ class MeasuredStep:
         else:
             # Threads that share a computation wait for one another, so then the whole step depends on free cores.
             is_parallel = others > 0.3 * wall and busy > 0.5 * wall
-            model = StepModel(wall, wall if is_parallel else busy, is_parallel, 0.0, burst)
+            # Otherwise its wait for a core is left out: the emulated step has its own, which a fix may shorten.
+            host_s, busy_s = (wall, wall) if is_parallel else (wall - queued, busy - queued)
+            model = StepModel(host_s, busy_s, is_parallel, 0.0, burst)
         whole = [sum(times[first : first + burst]) for first in range(0, len(times), burst)]
         spread = statistics.stdev(whole) / statistics.fmean(whole) if len(whole) > 1 and any(whole) else 0.0
         return cls(model, math.log(mean_interval(LogStats(len(whole), 0.0, spread**2)).high or 1))
@@ -346,6 +348,8 @@ class SettingsRace:
         clear = [each for each in ahead if 1.1 * times[each] < times[self._baseline]]
         plain = [each for each in clear if not each.fixed and each.in_order is None and self._best.fixed]
         lossy = [each for each in clear if each.fixes.reduced_size]
+        alone = replace(self._baseline, fixes=self._best.fixes)  # a setting on top of the fixes may have won by chance
+        near = [alone] if alone in exact and alone != self._best else near
         finalists = [self._best, *near[:1], *plain[:1], *lossy]
         return [each for each in dict.fromkeys(finalists) if each != self._baseline]
 
@@ -402,7 +406,8 @@ class SettingsRace:
         exact, lossy = list[LoaderSettings](), list[LoaderSettings]()
         for settings in sorted(gains, key=self._complexity):
             kept = lossy if settings.fixes.reduced_size else exact
-            if all(gains[settings].value > _WORTH * gains[other].value for other in kept):
+            worths = {it: _WORTH_A_NEW_STREAM if it.fixed and it.fixes == settings.fixes else _WORTH for it in kept}
+            if all(gains[settings].value > worth * gains[other].value for other, worth in worths.items()):
                 kept.insert(0, settings)
         return exact + lossy
 
