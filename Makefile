@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TYPING := build/typing/loaderbench
 BENCHMARKS := accuracy overhead long_runs races four_loaders slices fairness planted_causes tune_landscapes tune_against_grid \
-  profile_accuracy profile_advice safety costs
+  profile_accuracy profile_lines profile_advice profile_fixes safety costs
 
 # Such as cu126, where NVIDIA's driver cannot run the torch that pip takes by default. Otherwise empty.
 TORCH_BUILD := $(shell $(PYTHON) -I loaders/setup/cuda.py)

@@ -41,6 +41,8 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     if not (words := arguments.command[arguments.command[:1] == ["--"] :]):
         parser.error("give the command that trains, as in: loaderbench profile -- python train.py")
+    if arguments.memory and not (arguments.race or arguments.apply):
+        parser.error("--memory limits what a fix keeps, so it goes with --try or --apply")
 
     # Imported late, so that --help answers at once.
     from loaderbench.profile.recorder.function_loader import check_name

@@ -6,6 +6,7 @@ import time
 import torch
 
 STEP_S, STEPS = 0.01, 50
+INTERRUPTION_S = 5e-6
 
 
 class Compose:
@@ -30,19 +31,24 @@ class Samples(torch.utils.data.Dataset):
         return self.transform(index)
 
 
+def compute() -> None:
+    """For 10 ms of its own, holding the GIL. Interruptions come on top, whatever the core's speed."""
+    own_s, last = 0.0, time.perf_counter()
+    while own_s < STEP_S:
+        now = time.perf_counter()
+        own_s, last = own_s + min(now - last, INTERRUPTION_S), now
+
+
 torch.set_num_threads(1)
-weight = torch.ones(256, 256, requires_grad=True)
+weight = torch.ones(1, requires_grad=True)
 loaders = {
     workers: iter(torch.utils.data.DataLoader(Samples(), 32, num_workers=workers, collate_fn=list))
     for workers in (0, 2)
 }
 for line in sys.stdin:
-    seconds = 0.0
+    began = time.monotonic()
     for _ in range(STEPS):
-        began = time.monotonic()
         next(loaders[int(line)])
-        until = time.monotonic() + STEP_S
-        seconds += until - began  # the step counts as exactly 10 ms
-        while time.monotonic() < until:
-            weight @ weight
-    print(seconds / STEPS, flush=True)
+        compute()
+        weight.sum().backward()
+    print((time.monotonic() - began) / STEPS, flush=True)

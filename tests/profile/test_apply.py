@@ -112,8 +112,7 @@ def test_nothing_is_left_after_kill_9(tmp_path):
     start = "import sys, slow_photos, torch\nfrom loaderbench.profile.fixes import mender, plan\n"
     start += "mender.differences = lambda *_: []\n"
     start += "mender.Mender(plan.Plan('torch.utils.data:DataLoader', {}, {}, plan.Fixes('transforms', 1))).install()\n"
-    (tmp_path / "tmp").mkdir()
-    environment = os.environ | {"PYTHONPATH": str(SCRIPT.parent), "PAUSE_S": "600", "TMPDIR": str(tmp_path / "tmp")}
+    environment = os.environ | {"PYTHONPATH": str(SCRIPT.parent), "PAUSE_S": "60"}
     words = [sys.executable, "-c", f"{start}slow_photos.main('photos')"]
     with subprocess.Popen(words, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as job:
         job.stdout.readline()

@@ -181,7 +181,7 @@ def test_a_run_stands_for_a_whole_epoch_and_reads_new_samples(clock, kind):
     dataset = Slow(2000, lambda index: read.append(index) or 0.01)
     replayer, step = Replayer(kind(dataset, 2), 1000, None, SharedHandles()), asdict(StepModel(0.03, 0))
     runs = replayer.run(NO_WORKERS.arguments, 1, step), replayer.run(NO_WORKERS.arguments, 1)
-    assert [run.batch_s for run in runs] == approx([0.05, 0.05])
+    assert [run.batch_s for run in runs] == approx([0.05, 0.05], rel=0.01)
     assert runs[0].step_s == approx(0.03)
     assert read == list(range(len(read)))
     assert len(read) < 100

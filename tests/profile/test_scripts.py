@@ -172,7 +172,7 @@ def test_try_comes_before_the_first_checkpoint_and_names_the_line(profiled, shor
     done = profiled("--try", sys.executable, SCRIPTS / "slow_storage.py")
     assert (done.status, done.bottleneck, done.loaders[0]["batches"]) == (0, "loader", 20)
     assert done.race["step_ms"] >= 10
-    assert f"At {SCRIPTS}/slow_storage.py:13, set num_workers=4: training runs " in done.answer[3]
+    assert f"At {SCRIPTS}/slow_storage.py:13, set num_workers=4: training runs " in "\n".join(done.answer)
     assert Path("model").read_text() == "trained for a week"
 
 
@@ -195,7 +195,7 @@ def test_transformers_trainer(profiled, frameworks, short_race):
     (loader,) = done.loaders
     assert (loader["created_at"], loader["batches"], loader["samples"]) == (training_line("with_trainer.py"), 16, 32)
     assert loader["load_ms"] >= 40
-    assert done.answer[3].startswith("In TrainingArguments, set dataloader_num_workers=4: ")
+    assert "\nIn TrainingArguments, set dataloader_num_workers=4: " in "\n".join(done.answer)
     assert contents("checkpoints") == before
 
 

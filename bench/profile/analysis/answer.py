@@ -46,9 +46,7 @@ def write_profile(profile: Profile, out: Path) -> None:
 
 def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
-    said = list(filter(None, lines(profile)))
-    if profile.applied:
-        said = [_applied(profile.applied), "Over the whole run, with its first epoch:", *said]
+    said = lines(profile)
     if (loader := profile.worst) and profile.offered:  # the advice comes last, with how to apply it
         advice = said.pop(said.index(_next_step(profile, loader)))
         effects = " ".join(profile.advice[0].effects) if profile.advice else ""
@@ -64,6 +62,17 @@ def text(profile: Profile, out: Path) -> str:
 
 
 def lines(profile: Profile) -> list[str]:
+    """The answer without its paths. Under `--apply` it opens with the gain."""
+    if profile.applied:
+        return [
+            _applied(profile.applied),
+            "Over the whole run, with its first epoch:",
+            *filter(None, _diagnosis(profile)),
+        ]
+    return _diagnosis(profile)
+
+
+def _diagnosis(profile: Profile) -> list[str]:
     """The verdict, the slowest line or else the speed, why loading costs what it does, what to do, and the rest."""
     end = _bad_end(profile)
     if (loader := profile.worst) is None:

@@ -117,7 +117,8 @@ def _on_rank(recording: LoaderRecording, facts: LoaderFacts, session: Session, i
     loop = loop_waits.loop_of(facts, session) if is_training else None
     loading_s, seconds = sum(each.wall_s for each in workers), lines.loading_seconds(recording, session, loop)
     dataset = next((probe.dataset for probe in probes_of(workers)), None)
-    transforms = sorted(session.samples.of_loader(recording.key).transforms)
+    declared = (name for times in recording.load_times().values() for name in times.transforms)
+    transforms = sorted({*session.samples.of_loader(recording.key).transforms, *declared})
     memory = session.monitor.memory[recording.key]
     p50, p99, longest = (recording.wait_quantile_s(share) for share in (0.5, 0.99, 1))
 

@@ -167,6 +167,7 @@ class LoadTimes:
     cpu_s: float = 0.0
     queued_s: float = 0.0  # ready to run, and waiting for a core
     squares: float = 0.0  # of the batches' times
+    transforms: list[str] = field(default_factory=list)  # in the dataset's Composes, also if no sample met them
     probes: list[dict[str, Any]] = field(default_factory=list)  # `BatchFacts`
     skids: list[list[Skid]] = field(default_factory=list)  # for each traced batch
 

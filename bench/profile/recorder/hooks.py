@@ -92,6 +92,7 @@ class Recorder:
         self._sites: _WeakMap[CallSite] = _WeakMap()  # by loader
         self._places: set[str] = set()  # at which loaders were made
         self._inherited: list[object] = []
+        self._on_backward: Callable[[Any], bool] = self._note_backward
         self._applier = Applier(self._control, Plan.of(plan)) if (plan := self._control.options.plan) else None
         self._reset()
 
@@ -128,6 +129,7 @@ class Recorder:
             self._when_there(f"{self._applier.module}:__name__", self._applier.install)
         # Tell torch.compile to skip these wrappers, or it would compile them as if they were the script's.
         self._when_there("torch._dynamo.trace_rules:add", lambda module, _: module.add("loaderbench"))
+        self._when_there("torch._dynamo:disable", self._hide_from_compiler)
         for library in ("numpy", "torch"):  # other programs of the job, such as a launcher's helpers, get no thread
             self._imports.when_imported(library, lambda _: self._safely(self._sampler.start))
         os.register_at_fork(after_in_child=self._after_fork)
@@ -200,6 +202,10 @@ class Recorder:
                 patch(reduce(getattr, owners, module), attribute)
 
         self._imports.when_imported(name, partial(self._safely, imported))
+
+    def _hide_from_compiler(self, dynamo: Any, _: str) -> None:
+        """A compiled step may run the backward pass. torch.compile would then look at whatever the recorder calls."""
+        self._on_backward = dynamo.disable(self._note_backward)
 
     def _watch_with_subclasses(self, base: type[Any]) -> None:
         original = vars(base).get("__init_subclass__")
@@ -305,7 +311,7 @@ class Recorder:
         return batch
 
     def _backward(self, original: AnyCallable, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_pass = not (self._inside.key or self._is_racing()) and self._safely(self._note_backward, outputs)
+        is_pass = not (self._inside.key or self._is_racing()) and self._safely(self._on_backward, outputs)
         result = original(outputs, *args, **kwargs)
         if is_pass and self._backward_passes.cuda_stream is not None:
             self._safely(self._sampler.loop.after_backward, self._backward_passes.cuda_stream)

@@ -186,7 +186,7 @@ def _describe_data_loader(loader: Any, facts: LoaderFacts) -> None:
     # Only torch's own batch sampler is asked: `len` of a user's may shuffle, or take minutes.
     if not facts.is_iterable and type(loader.batch_sampler) is sys.modules["torch"].utils.data.BatchSampler:
         facts.epoch_batches = length(loader.batch_sampler)
-    lists = ((name, len(value)) for name, value in _attributes(dataset) if isinstance(value, list | tuple | dict))
+    lists = ((name, len(value)) for name, value in attributes(dataset) if isinstance(value, list | tuple | dict))
     facts.longest_list = max(lists, key=lambda found: found[1], default=None)
     facts.unsharded = facts.is_iterable and not may_shard(loader)
     facts.has_set_epoch = any(map(_has_own_set_epoch, _nested_datasets(dataset)))
@@ -208,7 +208,7 @@ def _has_main_guard() -> bool:
 def cached_samples(dataset: Any) -> dict[str, int]:
     """How many objects each container or `functools.cache` of the dataset holds, apart from numbers and text."""
     counts, bounded = {}, _names_near_eviction(dataset)
-    for name, value in _attributes(dataset):
+    for name, value in attributes(dataset):
         if name.partition(".")[2] in bounded:
             continue
         if type(value) is list and any(each is None for each in value[:_MOST_ITEMS]):  # a cache of `[None] * n`
@@ -231,7 +231,7 @@ def _nested_datasets(dataset: Any, depth: int = 3) -> Iterator[Any]:
             yield from _nested_datasets(inner, depth - 1)
 
 
-def _attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
+def attributes(dataset: Any) -> Iterator[tuple[str, Any]]:
     """Names such as `Photos.paths`, with their values. Those of nested datasets are included."""
     for each in _nested_datasets(dataset):
         for name, value in list(getattr(each, "__dict__", {}).items()):
@@ -246,7 +246,7 @@ def _has_own_set_epoch(dataset: Any) -> bool:
 
 def _shared_generator(loader: Any) -> str | None:
     """A random generator that the dataset uses after `__init__`, and does not seem to seed for each worker."""
-    generators = (name for name, value in _attributes(loader.dataset) if _is_generator(value))
+    generators = (name for name, value in attributes(loader.dataset) if _is_generator(value))
     name = next((name for name in generators if name.partition(".")[2] in _names_after_init(loader.dataset)), None)
     return name if name and "get_worker_info" not in _reachable_names(loader.dataset, loader.worker_init_fn) else None
 

@@ -84,7 +84,8 @@ class Function:
             return ".".join([object.__getattribute__(first, "__dict__").get("__name__", names[0]), *names[1:]])
         if last == "decompress" and self.package in _INFLATERS:
             return "zlib.decompress"
-        owner = first if type(first) in (BuiltinFunctionType, type) else type(first)
+        names_its_module = type(first) in (BuiltinFunctionType, type) or "cython" in type(first).__name__
+        owner = first if names_its_module else type(first)
         package = str(owner.__module__).partition(".")[0].lstrip("_")
         return last if package in ("builtins", "io", "None", self.package.lstrip("_")) else f"{package}.{last}"
 

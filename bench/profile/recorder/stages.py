@@ -43,6 +43,9 @@ class BatchTimer:
         mean_s = times.wall_s / (times.batches or 1)
         if number in _TRACED and times.cpu_s > max(0.1 * (times.wall_s - times.queued_s), 0.001 * times.batches):
             self._trace = SkidTrace.start()
+        if number == 1:
+            names = (_name(each) for _, value in inspection.attributes(fetcher.dataset) for each in _members(value))
+            times.transforms = list(dict.fromkeys(names))[:MOST_STAGES]
         if number in _PROBED:
             self._probe = BatchProbe.start(fetcher)
         is_timed = number <= _ALL_AT_FIRST or number * GOLDEN_RATIO % 1 < max(mean_s / _TIMED_EVERY_S, 1 / 256)
@@ -97,15 +100,21 @@ def transforms_in(frame: FrameType | None) -> list[str]:
         function = stacks.function_of(frame)
         if function.code.co_name in ("__call__", "forward") and "transforms" in function.code.co_names:
             variables = frame.f_locals  # of no other frame, since this copy keeps the values alive until it returns
-            compose = variables.get("self")
-            if any(cls.__name__ == "Compose" for cls in type(compose).__mro__):
-                members = getattr(compose, "__dict__", {}).get("transforms")
-                others = members[:MOST_STAGES] if isinstance(members, list | tuple) else ()
-                for name in _loop_variables(function):
-                    if callable(running := variables.get(name)):
-                        return [_name(each) for each in (running, *others)]
+            others = _members(variables.get("self"))
+            for name in _loop_variables(function) if _is_compose(variables.get("self")) else ():
+                if callable(running := variables.get(name)):
+                    return [_name(each) for each in (running, *others)]
         frame = frame.f_back
     return []
+
+
+def _is_compose(value: Any) -> bool:
+    return any(cls.__name__ == "Compose" for cls in type(value).__mro__)
+
+
+def _members(compose: Any) -> list[Any]:
+    members = getattr(compose, "__dict__", {}).get("transforms") if _is_compose(compose) else None
+    return list(members[:MOST_STAGES]) if isinstance(members, list | tuple) else []
 
 
 def _loop_variables(function: stacks.Function) -> list[str]:
