@@ -14,7 +14,7 @@ from harness import profiled
 from loaderbench.results.statistics import LogStats
 
 SCRIPTS = Path(__file__).with_name("scripts")
-ROUNDS = 8
+ROUNDS = 16
 Figures = Iterator[tuple[str, float, float]]  # what, the error or cost in points, and its target
 
 

@@ -60,7 +60,7 @@ class TrainingLoop:
     def before_backward(self) -> None:
         now, times = time.monotonic(), self.times
         times.passes += 1
-        if times.passes <= 16 or times.passes % 13 == 0:
+        if times.passes <= 16 or times.passes % (13 if times.passes < 64 else 61) == 0:
             self._note_stack()
         pending, self._pending, step_s, times.ended = self._pending, {}, now - times.ended, now
         is_long = step_s > max(_LONG * self._usual_s, _LEAST_LONG_S) and times.steps > 0

@@ -21,7 +21,7 @@ from loaderbench.profile.recorder.stacks import HANDOVER_PACKAGES, Stack
 
 # The period grows as the square root of the time sampled, and is longer still while the samples find nothing to blame.
 _FIRST_PERIOD_S, _FIRST_PERIOD_IF_STOPPED_S, _DOUBLED_AFTER_S = 0.003, 0.0015, 3
-_LONGEST_PERIOD_S, _BEFORE_TRAINING_S = 0.08, 0.025
+_LONGEST_PERIOD_S, _BEFORE_TRAINING_S = 0.1, 0.025
 # With Python's switch interval of 5 ms, all samples would land where the GIL is released. The shortest suits a dataset
 # whose lines are brief, but the script may then take the GIL back before a long call's stack has been copied.
 _SWITCH_S, _SWITCH_IF_BRIEF_S, _BRIEF_S = 200e-6, 20e-6, 0.0015
@@ -99,7 +99,7 @@ class Sampler:
                 late = max(0, int((perf_counter() - due) / period_s))
                 due += late * period_s
                 self._sample((1 + late) * period_s)
-                if due > published + min(0.1 + self.age_s / 10, 5):
+                if due > published + min(max(0.1 + self.age_s / 10, 20 * period_s), 5):
                     published = due
                     self._publish()
             self._publish()
@@ -164,7 +164,8 @@ class Sampler:
         for site, spent, samples in loop.take_finished():
             self._add(site, spent, samples)
         if has_begun:
-            self._found_share += (has_found - self._found_share) * min(1.0, seconds / 0.4)
+            # It rises slowly, so that one chance hit in a healthy job sets off no burst of samples.
+            self._found_share += (has_found - self._found_share) * min(0.02 if has_found else 1.0, seconds / 0.4)
         self.age_s += seconds * (has_found or loop.times.steps > 0)
 
     def _copy_stacks(self, loading: dict[int, tuple[str, Role | None]]) -> dict[int, tuple[Stack, list[str]]]:

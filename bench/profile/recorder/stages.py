@@ -44,7 +44,11 @@ class BatchTimer:
         if number in _TRACED and times.cpu_s > max(0.1 * (times.wall_s - times.queued_s), 0.001 * times.batches):
             self._trace = SkidTrace.start()
         if number == 1:
-            names = (_name(each) for _, value in inspection.attributes(fetcher.dataset) for each in _members(value))
+            values = [
+                *(value for _, value in inspection.attributes(fetcher.dataset)),
+                *vars(type(fetcher.dataset)).values(),
+            ]
+            names = (_name(each) for value in values for each in _members(value))
             times.transforms = list(dict.fromkeys(names))[:MOST_STAGES]
         if number in _PROBED:
             self._probe = BatchProbe.start(fetcher)
