@@ -95,13 +95,19 @@ class Sampler:
                 period_s = self._period_s()
                 phase = (phase + stages.GOLDEN_RATIO) % 1
                 due += period_s * (0.5 + phase)
-                self._sleep_until(due)
-                late = max(0, int((perf_counter() - due) / period_s))
-                due += late * period_s
-                self._sample((1 + late) * period_s)
-                if due > published + min(max(0.1 + self.age_s / 10, 20 * period_s), 5):
-                    published = due
-                    self._publish()
+                if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
+                    sleep(early_s)
+                # To its end, or a sample that lost the GIL would wait for it while the next ones fell due.
+                with self._switching:
+                    # If the time has passed in a wait for the GIL, the thread that held it still stands there.
+                    if (left_s := due - perf_counter()) > 0:
+                        sleep(left_s)
+                    late = max(0, int((perf_counter() - due) / period_s))
+                    due += late * period_s
+                    self._sample((1 + late) * period_s)
+                    if due > published + min(max(0.1 + self.age_s / 10, 20 * period_s), 5):
+                        published = due
+                        self._publish()
             self._publish()
         except Exception as error:
             self._control.report(error)
@@ -119,14 +125,6 @@ class Sampler:
         period_s = first_s * (1 + 3 * self.age_s / _DOUBLED_AFTER_S) ** 0.5 / min(1, max(0.03, 3 * self._found_share))
         return float(min(period_s, _LONGEST_PERIOD_S))
 
-    def _sleep_until(self, due: float) -> None:
-        if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
-            sleep(early_s)
-        # If the time has passed in a wait for the GIL, the thread that held it still stands where it spent that time.
-        if (left_s := due - perf_counter()) > 0:
-            with self._switching:
-                sleep(left_s)
-
     def _sample(self, seconds: float) -> None:
         loading = dict(self.loading)
         copies = self._copy_stacks(loading)
@@ -138,9 +136,8 @@ class Sampler:
         for thread, (stack, transforms) in copies.items():
 
             def kind(thread: int = thread, stack: Stack = stack) -> Kind:
-                with self._switching:
-                    if self._states.is_running(thread, stack):
-                        return Kind.CPU
+                if self._states.is_running(thread, stack):
+                    return Kind.CPU
                 return Kind.DELEGATED if is_process_busy and _may_delegate(stack) else Kind.WAITING
 
             key, role = loading.get(thread, ("", None))
