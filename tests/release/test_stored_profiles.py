@@ -7,6 +7,8 @@ from pathlib import Path
 
 from loaderbench.cli import compare
 from loaderbench.profile.fields import SCHEMA_VERSION, Profile
+from loaderbench.profile.fixes.plan import Fixes, Plan
+from loaderbench.profile.session.applying import ChosenAdvice
 from loaderbench.profile.stored import read_profile
 
 FOLDER = Path(__file__).with_name("profile-1")
@@ -34,3 +36,11 @@ def test_a_releases_profile_is_read_and_compared(capsys):
     assert (profile.worst.batches, profile.worst.timeline[0].wait_s) == (20, STORED["loaders"][0]["timeline"][0][2])
     assert compare.main([str(FOLDER), str(FOLDER), "--strict"]) == 0
     assert "Tie: training runs 1.00×" in capsys.readouterr().out
+
+
+def test_a_releases_advice_can_still_be_applied():
+    """profile-1-fixes is of the same format, with the plans that `--apply` reads."""
+    folder = FOLDER.with_name("profile-1-fixes")
+    assert lost(json.loads((folder / "profile.json").read_text()), Profile) == []
+    plan = Plan.of(ChosenAdvice.named(f"{folder}:2", "python train.py").plan(None))
+    assert (plan.fixes, plan.dataset["length"]) == (Fixes("transforms", kept_steps=1), "248")

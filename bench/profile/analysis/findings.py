@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from loaderbench.formatting import amount, counted, listed
-from loaderbench.profile.analysis import job
+from loaderbench.profile.analysis import job, line_text
 from loaderbench.profile.analysis.answer import NEW_RANDOM_STREAM
 from loaderbench.profile.analysis.job import AllRanks, LoaderOnRank, worst
 from loaderbench.profile.analysis.source import relative
@@ -183,7 +183,8 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
         yield "too_many_workers", figure, f"Try {fewer}: more only add memory and start-up."
     elif waits and used.are_cores_full and workers:
         figure = f"{times}, and {used.cores_busy:.1f} of {counted(used.cores, 'core')} are busy."
-        yield "too_few_cores", figure, f"More workers will not help: make {next(iter(loader.stages))} cheaper."
+        slowest = line_text.place(loader.lines[0]) if loader.lines else next(iter(loader.stages))
+        yield "too_few_cores", figure, f"More workers will not help: make {slowest} cheaper."
     elif waits and needed > workers:
         room = useful_workers(used.cores / len(ranks), loader.load_cpu_share, loader.load_queued_share)
         if (wanted := min(needed, room if used.is_host_busy else max(room, workers + 1))) > workers:
