@@ -248,11 +248,12 @@ def test_what_is_never_used_again_does_not_fill_the_memory():
 def test_only_the_profiled_dataset_is_mended(folder, tmp_path, monkeypatch):
     plan = plan_of(offer_for(DataLoader(resized_first(folder), 4)), "transforms")
     other_steps = photos(folder, transforms.Resize(40), transforms.RandomCrop(24))
-    found = []
+    found, said = [], []
     for dataset in (frame(), other_steps, resized_first(write(tmp_path)), resized_first(folder)):
         with monkeypatch.context() as patch:
             patch.setattr(DataLoader, "__iter__", DataLoader.__iter__)
-            mender = Mender(plan).install()
+            mender = Mender(plan, said.append).install()
             list(DataLoader(dataset, 6))
         found.append((mender.differences, mender.is_applied))
     assert found == [(["class"], False), (["transforms"], False), (["folder"], False), ([], True)]
+    assert [each.split()[-1] for each in said] == ["transforms.", "folder."]

@@ -46,11 +46,13 @@ def test_a_loop_without_a_loader_has_a_page_for_its_lines(profile, tmp_path):
 
 def test_advice_is_numbered_as_apply_counts_it_and_what_changes_data_stands_apart(profile, tmp_path):
     kept = Advice("Keep <b>", "a.py:1", 3, 2, 4, "pipeline", effects=["It takes 1 GB."], plan={"keep": 1})
+    kept = replace(kept, pixel_difference=0.0)
     reduced = replace(kept, change="Decode less", changes_data=True, pixel_difference=1.26)
     race = RaceSummary(10, 4, 0.7, True, [], None, declined=["The samples are random."])
     write_page(replace(profile, advice=[kept], set_apart=[reduced], race=race), tmp_path)
     in_order = ["1. Keep &lt;b&gt;", "It takes 1 GB.", ":1 --", "data may change", "2. Decode", "1.3 of 255", "random."]
-    assert re.search(".*".join(in_order), (tmp_path / "profile.html").read_text(), re.DOTALL)
+    assert re.search(".*".join(in_order), page := (tmp_path / "profile.html").read_text(), re.DOTALL)
+    assert page.count("Pixels differ") == 1
 
 
 def test_the_timeline_marks_the_intervals_that_no_loader_fills(profile):

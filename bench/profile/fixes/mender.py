@@ -70,6 +70,8 @@ class Mender:
             found = differences(outline(loader), self.plan.dataset)
             if not found and id(loader.dataset) != self._dataset_id:
                 found = differences(signature(loader, Snapshot(loader.dataset)), self.plan.dataset)
+                if found and found != self.differences and not self.is_applied:  # at once, since the job may take days
+                    self._tell(f"A loader is left as it is: it differs from the profiled one in its {found[0]}.")
         except Exception:  # such as a structure that is too deep
             found = ["class"]
         self.differences = [] if self.is_applied else min(found, self.differences or found, key=len)
