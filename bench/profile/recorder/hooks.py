@@ -22,7 +22,7 @@ from loaderbench.profile.recorder.early_stop import EarlyStop
 from loaderbench.profile.recorder.file_ops import FileHooks, FileOp
 from loaderbench.profile.recorder.inspection import CallSite
 from loaderbench.profile.recorder.meter import BackwardPasses, LoaderPass, Meter
-from loaderbench.profile.recorder.patching import AnyCallable, ImportWatcher, Patches
+from loaderbench.profile.recorder.patching import AnyCallable, ImportWatcher, Patches, process_config
 from loaderbench.profile.recorder.sampler import Sampler
 from loaderbench.profile.recorder.stages import BatchTimer
 
@@ -242,7 +242,7 @@ class Recorder:
         began = meter and self._safely(meter.clock.mark)
         key = meter.key if meter else outer
         # Workers learn their loader's key from this dict, which multiprocessing hands on under fork and spawn alike.
-        config, before = _process_config(), (self._inside.key, self._worker_key())
+        config, before = process_config(), (self._inside.key, self._worker_key())
         self._inside.key = config[self._folder] = key
         try:
             iterator = original(loader, *args, **kwargs)
@@ -427,7 +427,7 @@ class Recorder:
 
     def _worker_key(self) -> str | None:
         """The key of the loader whose worker this process is."""
-        return _process_config().get(self._folder)
+        return process_config().get(self._folder)
 
     def _timer(self, key: str) -> BatchTimer:
         if key not in self._timers:
@@ -460,8 +460,3 @@ def _up_to_definition(cls: type, name: str) -> Iterator[type]:
         yield base
         if name in vars(base):
             return
-
-
-def _process_config() -> dict[Any, Any]:
-    module = sys.modules.get("multiprocessing.process")
-    return getattr(module and module.current_process(), "_config", {})

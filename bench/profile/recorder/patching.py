@@ -12,6 +12,12 @@ AnyCallable = Callable[..., Any]
 _ABSENT = object()
 
 
+def process_config() -> dict[Any, Any]:
+    """The dict that multiprocessing hands on to children, under fork and spawn alike. Empty before it is imported."""
+    module = sys.modules.get("multiprocessing.process")
+    return getattr(module and module.current_process(), "_config", {})
+
+
 class Patches:
     """Attributes that have been replaced, with their originals."""
 

@@ -19,7 +19,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from loaderbench.profile.recorder.patching import AnyCallable
+from loaderbench.profile.recorder.patching import AnyCallable, process_config
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -281,8 +281,7 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
 
 def _options() -> dict[tuple[str, str], tuple[Any, Any]]:
     """By the name of the class that holds the parsed values, and the attribute: its value, and its source."""
-    module = sys.modules.get("multiprocessing.process")
-    options: dict[Any, Any] = getattr(module and module.current_process(), "_config", {}).get(_OPTIONS, {})
+    options: dict[Any, Any] = process_config().get(_OPTIONS, {})
     return options
 
 
