@@ -17,6 +17,7 @@ def die_in_mid_epoch(root):
     batches = iter(find_adapter("mosaic").open(written("mosaic", root, workers=2)))
     next(batches)
     print(*re.findall("/dev/shm/.*", Path("/proc/self/maps").read_text()), flush=True)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise as soon as a worker is dead
     for child in psutil.Process().children(recursive=True):  # Python's resource tracker too, as a watchdog would
         child.kill()
     os.kill(os.getpid(), signal.SIGKILL)
