@@ -59,7 +59,8 @@ def main(argv: list[str]) -> int:
     if chosen and arguments.out and arguments.out.expanduser().resolve() == chosen.folder.resolve():
         raise UsageError(f"--out would replace the advice in {chosen.folder}: name another folder.")
     out = result_folder(arguments.out)
-    options = arguments.steps, arguments.race, arguments.loader, backup_folder(out), arguments.memory, chosen or None
+    loader = arguments.loader or (chosen.profile.named_loader if chosen else None)
+    options = arguments.steps, arguments.race, loader, backup_folder(out), arguments.memory, chosen or None
     with open_session(*options) as session:
         status = run_command(words, session)
         if chosen and not status and (reason := refusal(session.folder)):

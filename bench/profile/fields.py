@@ -251,6 +251,7 @@ class Profile:
     loop_functions: list[LoopFunction] = field(default_factory=list)  # slowest first
     set_apart: list[Advice] = field(default_factory=list)  # changes the data, where no other advice would precede it
     applied: AppliedAdvice | None = None
+    named_loader: str | None = None  # by `--loader`, which `--apply` takes over
 
     @property
     def offered(self) -> list[Advice]:

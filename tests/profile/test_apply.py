@@ -94,6 +94,22 @@ def test_the_advice_is_applied_with_no_edit_or_with_one_line_and_only_to_this_jo
         main(["--apply", "tried", "--", sys.executable, "train.py", "others"])
     assert Path("checkpoint").read_text() == "trained for a week"
 
+    Path("train.py").write_text(source.replace("torch.ones(1, requires_grad=True).sum().backward()", "1 / 0"))
+    crashed = profiled("--apply tried", sys.executable, "train.py", "others")
+    assert (crashed.status, crashed.applied) == (1, None)
+    assert "The advice was not applied: its dataset differs from the profiled one in its folder." in crashed.err
+
+
+@pytest.mark.slow
+def test_advice_for_a_named_loader_is_applied_though_another_trains_first(profiled, command):
+    warm_up = "for _ in torch.utils.data.DataLoader(range(3)): torch.ones(1, requires_grad=True).sum().backward()"
+    Path("train.py").write_text(SCRIPT.read_text().replace("torch.manual_seed(0)", warm_up))
+    assert profiled("--try --steps 10 --loader train.py:29", *command).advice
+    Path("out").rename("tried")
+    Path("resized").write_text("")
+    assert profiled("--apply tried", *command).applied["gain"] > 1
+    assert is_kept(len(Path("resized").read_text()))
+
 
 @pytest.mark.slow
 def test_two_ranks_share_what_they_keep(profiled, command, monkeypatch):

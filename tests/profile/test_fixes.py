@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import random
 import sys
 from argparse import Namespace
 from copy import deepcopy
@@ -50,6 +51,19 @@ def test_the_batches_are_the_same_and_augmentation_stays_random(folder, name):
         assert_same(batches, epochs(make(folder), num_workers=workers))
         assert (frozen(batches[1]) != frozen(batches[2])) == offer.is_random
         assert (mender.store.size, mender.store.is_dropped) == (approx(offer.keeps[keep], rel=0.01), False)
+
+
+@pytest.mark.parametrize(
+    ("load", "is_random"),
+    [
+        (lambda self, index: index + self.dice.random(), True),
+        (lambda _, index: index + (np.random.rand() < 1e-9), True),
+        (lambda self, index: self.dice.seed(index) or self.dice.random(), False),
+    ],
+    ids=["its own generator", "rare", "seeded by the index"],
+)
+def test_a_dataset_is_random_if_other_workers_would_draw_other_numbers(load, is_random):
+    assert offer_for(DataLoader(Made(load, dice=random.Random(0)), 4)).is_random == is_random
 
 
 @pytest.mark.parametrize("name", ["resize first", "pillow"])

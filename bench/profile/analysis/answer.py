@@ -48,10 +48,8 @@ def text(profile: Profile, out: Path) -> str:
     """The answer for the terminal, which ends with the page's path."""
     said = lines(profile)
     if (loader := profile.worst) and profile.offered:  # the advice comes last, with how to apply it
-        advice = said.pop(said.index(_next_step(profile, loader)))
-        effects = " ".join(profile.advice[0].effects) if profile.advice else ""
-        first, _, rest = advice.partition(effects) if effects else (advice, "", "")
-        said += filter(None, [first.strip(), effects + rest, *_how_to_apply(profile, out)])
+        said.remove(step := _next_step(profile, loader))
+        said += filter(None, [*(_advice(profile, loader) if profile.advice else [step]), *_how_to_apply(profile, out)])
     if profile.loaders or profile.step_lines:
         shown = " ".join(said)
         findings = sum(finding.figure not in shown for finding in open_findings(profile))
@@ -220,10 +218,7 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
     if profile.applied:  # a further `--try` would start from the script as it is
         return " ".join(profile.problems)
     if profile.advice:
-        best = profile.advice[0]
-        is_short = race and not best.kept_share and race.most_gain > (1 + _DISAGREEMENT) * best.gain
-        left = [*race.declined, _ceiling(race, loader)] if race and is_short else []
-        return " ".join([_advice(best, loader, found), *left])
+        return " ".join(filter(None, _advice(profile, loader)))
     first = _first_finding(found, loader)
     if race and race.cut_short:
         return f"The race did not finish: {race.cut_short}. {_leader(race) or first}".rstrip()
@@ -238,13 +233,17 @@ def _next_step(profile: Profile, loader: LoaderProfile) -> str:
     return said or ("Nothing to change." if profile.bottleneck == "model" else "No finding.")
 
 
-def _advice(best: Advice, loader: LoaderProfile, found: list[ProfileFinding]) -> str:
+def _advice(profile: Profile, loader: LoaderProfile) -> tuple[str, str]:
+    """The first advice with its gain, and what else there is to know of it."""
+    best, race, found = profile.advice[0], profile.race, open_findings(profile)
     when = " from the second epoch on" * best.from_second_epoch
     if (pause := loader.pause_share or 0) >= NOTABLE:
         when += f", which is {factor(1 / (pause + (1 - pause) / best.gain))}× with its pauses"
-    said = [f"{best.instruction or best.change}: training runs {gain_text(best)} as fast{when}.", *best.effects]
     cautions = (each for each in found if each.code in (*WRONG_WITH_WORKERS, "shared_generator", "busy_host"))
-    return " ".join([*said, *(f"{each.figure} {each.remedy}" for each in cautions)])
+    rest = [*best.effects, *(f"{each.figure} {each.remedy}" for each in cautions)]
+    if race and not best.kept_share and race.most_gain > (1 + _DISAGREEMENT) * best.gain:
+        rest += [*race.declined, _ceiling(race, loader)]
+    return f"{best.instruction or best.change}: training runs {gain_text(best)} as fast{when}.", " ".join(rest)
 
 
 def _how_to_apply(profile: Profile, out: Path) -> list[str]:

@@ -19,6 +19,7 @@ from loaderbench.profile.fields import (
     WorkerProfile,
 )
 from loaderbench.profile.recorder.channel import Journal, LoaderFacts
+from loaderbench.profile.session.applying import refusal
 from loaderbench.profile.session.collector import LoaderRecording, Session, WorkerMemory
 from loaderbench.profile.session.command import title
 from loaderbench.results.grouping import group
@@ -56,12 +57,15 @@ def summarise(session: Session, command: Sequence[str] = (), status: int | None 
         notes=findings.notes(everyone),
         was_stopped=session.was_stopped,
         files=_files(session, command) if session.options.steps else None,
+        named_loader=session.options.loader,
     )
     profile = _with_loop(profile, session, loaders[0] if loaders else [])
     if session.race:
         masked = partial(_masked, command=command, shortest=_SHORTEST_IN_ERRORS)
         profile = advice.with_race(profile, session.race, loaders[0], session.options.memory_mb, masked)
-    if session.chosen and loaders:
+    if session.chosen and (reason := refusal(session.folder)):
+        profile = replace(profile, problems=[f"The advice was not applied: {reason}.", *profile.problems])
+    elif session.chosen and loaders:
         profile = advice.with_applied(profile, session, loaders[0])
     worst = profile.worst if profile.bottleneck == "loader" else None
     if worst and job.is_only_slowed_by_others(worst, profile.resources):

@@ -100,7 +100,8 @@ class Audit:
             offer = replace(offer, watched_files=self._in_worker(partial(self._read_once, self._batches[0])))
             own = self._own_batches
             offer = self._in_worker(partial(self._examine, offer, self._batches))
-            offer = replace(offer, is_random=own != self._in_worker(self._digests, seed=1))
+            is_random = self._in_worker(self._keeps_drawing) or own != self._in_worker(self._digests, seed=1)
+            offer = replace(offer, is_random=is_random)
         except Exception as error:
             return replace(offer, declined=[f"No fix to the pipeline was tried, since {_reason(error)}."])
         return self._with_sizes(offer)
@@ -137,6 +138,10 @@ class Audit:
 
         batches = self._batches
         return self._is_indexed and self._in_worker(changes)
+
+    def _keeps_drawing(self) -> bool:
+        """Other seeds would show neither a rare augmentation nor a generator of the dataset's own."""
+        return RandomnessProbe(self._loader.dataset).keeps_drawing(partial(self._fetcher().fetch, self._batches[0]))
 
     def _read_once(self, batch: Any) -> list[str]:
         """The files that a worker reads for its first batch, and not when it makes that batch again."""

@@ -66,6 +66,14 @@ class RandomnessProbe:
                 return f"{code.co_name} uses `{name}`, and so may give something else in another epoch"
         return None
 
+    def keeps_drawing(self, work: Callable[[], object]) -> bool:
+        """Whether it draws other numbers when it is run again. One that seeds itself by the index does not."""
+        states = []
+        for _ in range(2):
+            work()
+            states.append(generator_states([*GLOBAL_GENERATORS, *self._own]))
+        return states[0] != states[1]
+
     def own_draws(self, work: Callable[[], object]) -> list[Any]:
         """Runs it, and returns the new states of the dataset's own generators from which it drew."""
         before = generator_states(self._own)
