@@ -30,6 +30,6 @@ def _report(sources: list[Path], out: Path) -> int:
     if not results.rows:
         raise UsageError(f"There is no trial in {', '.join(map(str, sources))}: run some first.")
     overview = Overview.of(results)
-    page = publish(overview, out)
-    show(f"{answer_text(overview)}\nReport: {page}")
+    show(answer_text(overview))  # first, since the figures take seconds
+    show(f"Report: {publish(overview, out)}")
     return 0
