@@ -5,7 +5,6 @@ import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,37 +14,25 @@ import torch.distributed as dist
 
 from loaderbench.datasets.schema import Ints
 from loaderbench.errors import UsageError
+from loaderbench.ranks.gloo import GlooGroup
 from loaderbench.trial.resumable import Resumable
 
 END: Any = object()  # in place of a batch, after the last
 
-# Gloo's own 30 minutes would end a job whose rank 0 validates for longer. A rank that dies closes its connections,
-# which fails the wait at once.
-_TIMEOUT = timedelta(days=7)
 
-
-class Peers:
-    """The job's ranks, in a gloo group of our own, so that talking to them never waits for a GPU."""
-
-    def __init__(self) -> None:
-        self._group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-        self._size = dist.get_world_size()
+class Peers(GlooGroup):
+    """The ranks of the user's job."""
 
     def all(self, flag: bool) -> bool:
-        flags = torch.tensor([int(flag)])
-        dist.all_reduce(flags, dist.ReduceOp.MIN, self._group)
-        return bool(flags)
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [None] * self._size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        noes = torch.tensor([int(not flag)])
+        self.add_up(noes)
+        return not noes
 
     def gather_ids(self, ids: Ints, batch_size: int) -> Ints | None:
         """The ids of every rank's batch, or None if a rank has none."""
-        own, table = np.full(batch_size, -1, np.int64), np.empty((self._size, batch_size), np.int64)
+        own = np.full(batch_size, -1, np.int64)
         own[: len(ids)] = ids
-        dist.all_gather(list(torch.from_numpy(table)), torch.from_numpy(own), self._group)
+        table = self.stack(own)
         return table[table >= 0] if (table[:, 0] >= 0).all() else None
 
     @contextmanager

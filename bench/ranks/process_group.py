@@ -1,19 +1,17 @@
 """Ranks that are processes, on one host or many."""
 
 import os
-from datetime import timedelta
 from functools import reduce
 from itertools import cycle
 from operator import or_
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from loaderbench.ranks.communicator import Communicator, T
+from loaderbench.ranks.gloo import FOREVER, GlooGroup
 
-_FOREVER = timedelta(days=7)  # the watchdog decides when a wait is too long
 _IS_DRY, _WANTS_MORE = 1, 2
 
 
@@ -24,23 +22,21 @@ class GroupCommunicator(Communicator):
         self.rank, self.size = rank, size
         self.store = dist.PrefixStore("loaderbench", store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOREVER)
-        self._group: Any = dist.new_group(backend="gloo", timeout=_FOREVER)  # so that no step waits for a device
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=FOREVER)
+        self._group = GlooGroup()
         self._flags = torch.zeros(2, dtype=torch.int32)
         self._view = self._flags.numpy()
 
     def sync_step(self, has_batch: bool, wants_more: bool) -> tuple[bool, bool]:
         self._view[:] = not has_batch, wants_more
-        self._group.allreduce([self._flags]).wait()
+        self._group.add_up(self._flags)
         return not self._view[0], bool(self._view[1])
 
     def barrier(self) -> None:
         self.sync_step(True, True)
 
     def all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        return self._group.gather(value)
 
 
 class HostCommunicator(GroupCommunicator):

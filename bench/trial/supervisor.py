@@ -186,8 +186,9 @@ def _lost_worker(workers: list[int]) -> Outcome | None:
 
 
 def _timeout(request: Request, running: dict[int, int]) -> Outcome:
-    processes.send(signal.SIGUSR1, running)  # each writes its stacks to the log
-    time.sleep(0.1)
+    for pid in running:  # each writes its stacks to the log: in turn, or their lines would mingle
+        processes.send(signal.SIGUSR1, [pid])
+        time.sleep(0.1)
     message = (
         f"No progress for {request.timeout_s:g} s; the log shows where it stood. If it is only slow, raise timeout_s."
     )

@@ -95,6 +95,12 @@ def test_so_does_a_custom_loader(train):
     assert "Rank 1 dropped 2 of its batches" in outcome.metrics["ranks"][1][2][0]
 
 
+def test_gloo_s_threads_keep_off_the_gil_so_that_no_forked_worker_hangs(train):
+    outcome = train({"loader": "pytorch"}, "gil_taken_by_gloo")
+    assert outcome.metrics["answers"] == (False, [0, 1], ["", "long"], [None, None])
+    assert outcome.metrics["taken"] < 50  # of 600 operations. A thread that lags far behind may free one
+
+
 def test_a_rank_without_samples_is_refused(train):
     assert "ranks gets no samples" in train({"loader": "pytorch", "dataset.samples": 1}).message
 

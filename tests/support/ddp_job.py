@@ -1,16 +1,20 @@
 """A user's DDP training loop, as a task for the ranks of a fork server."""
 
+import ctypes
 import os
 import signal
 import warnings
 from itertools import islice
+from threading import Thread
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import loaderbench
+from loaderbench.api.ddp import Peers
 from loaderbench.trial.job import Outcome
 
 
@@ -92,6 +96,24 @@ def gloo_timeouts(job, context):
     (keys,) = job
     with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group, loaderbench.open_loader(keys):
         return Outcome(metrics={"timeouts": [call.kwargs["timeout"] for call in new_group.call_args_list]})
+
+
+def gil_taken_by_gloo(job, context):
+    """A native thread gets a new thread state each time that it takes the GIL, and those are numbered."""
+
+    def next_number():
+        api, found = ctypes.pythonapi, []
+        api.PyThreadState_Get.restype = ctypes.c_void_p
+        thread = Thread(target=lambda: found.append(api.PyThreadState_GetID(ctypes.c_void_p(api.PyThreadState_Get()))))
+        thread.start()
+        thread.join()
+        return found[0]
+
+    peers, before = Peers(), next_number()
+    for _ in range(100):
+        answers = peers.all(context.comm.rank == 0), peers.gather_ids(np.array([context.comm.rank]), 2).tolist()
+        answers += peers.gather("long" * context.comm.rank), context.comm.all_gather(None)
+    return Outcome(metrics={"taken": next_number() - before - 1, "answers": answers})
 
 
 def longer_on_rank_1(spec):
