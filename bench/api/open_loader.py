@@ -204,7 +204,7 @@ def _open_custom(config: Config, basic: Spec) -> TrainingLoader:
         loader, length = ResumedByOwnState.of_custom(own, config, basic), length_of(own)
         cleanup.callback(loader.close)
         if peers := _peers(basic):
-            lengths = peers.gather(length)
+            lengths: list[Any] = peers.gather(length)
             length = None if None in lengths else min(lengths)
         classes = getattr(own, "classes", getattr(getattr(own, "dataset", None), "classes", None))
         pipeline = _Pipeline(loader, ddp.InStep(loader, peers) if peers else loader)

@@ -100,8 +100,7 @@ class Audit:
             offer = replace(offer, watched_files=self._in_worker(partial(self._read_once, self._batches[0])))
             own = self._own_batches
             offer = self._in_worker(partial(self._examine, offer, self._batches))
-            is_random = self._in_worker(self._keeps_drawing) or own != self._in_worker(self._digests, seed=1)
-            offer = replace(offer, is_random=is_random)
+            offer = replace(offer, is_random=offer.is_random or own != self._in_worker(self._digests, seed=1))
         except Exception as error:
             return replace(offer, declined=[f"No fix to the pipeline was tried, since {_reason(error)}."])
         return self._with_sizes(offer)
@@ -138,10 +137,6 @@ class Audit:
 
         batches = self._batches
         return self._is_indexed and self._in_worker(changes)
-
-    def _keeps_drawing(self) -> bool:
-        """Other seeds would show neither a rare augmentation nor a generator of the dataset's own."""
-        return RandomnessProbe(self._loader.dataset).keeps_drawing(partial(self._fetcher().fetch, self._batches[0]))
 
     def _read_once(self, batch: Any) -> list[str]:
         """The files that a worker reads for its first batch, and not when it makes that batch again."""
@@ -211,11 +206,13 @@ class Audit:
     def _examine(self, offer: Offer, batches: list[Any]) -> Offer:
         """Runs in a worker. Whatever is offered to be kept has the size 0 so far."""
         cheaper, jpeg_sides = self._costs(batches)
+        probe = RandomnessProbe(self._loader.dataset)
+        # Other seeds would show neither a rare augmentation nor a generator of the dataset's own.
+        offer = replace(offer, is_random=probe.keeps_drawing(partial(self._fetcher().fetch, batches[0])))
         if not self._is_indexed:
             declined = ["Nothing is kept, since the loader does not ask for its samples one by one, by their index."]
             return replace(offer, cheaper=cheaper, declined=declined)
         dataset, indices = self._loader.dataset, list(itertools.chain(*batches))
-        probe = RandomnessProbe(dataset)
         keeps, declined = {}, []
         if doubt := probe.doubt(lambda: load_samples(dataset, indices)):
             declined.append(f"The dataset's samples are not kept whole, since {doubt}.")
