@@ -7,6 +7,7 @@ import pytest
 from matplotlib.text import Text
 
 from loaderbench.report.figures.by_axis import speed_by_workers
+from loaderbench.report.figures.by_loader import ranked_speeds
 from loaderbench.report.figures.canvas import STYLE, render
 from loaderbench.report.figures.gallery import HEADLINE, choose_charts
 from loaderbench.report.figures.panels import panels
@@ -42,6 +43,15 @@ def texts(figure):
     return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text() and text not in hidden]
 
 
+def clashes(chart):
+    """The texts that leave the figure, and the pairs that overlap."""
+    figure = drawn(chart)
+    figure.draw_without_rendering()
+    boxes = [(text.get_text(), text.get_window_extent().padded(-1)) for text in texts(figure)]
+    outside = [text for text, box in boxes if not all(figure.bbox.contains(*at) for at in box.corners())]
+    return outside + [(a, b) for (a, one), (b, other) in itertools.combinations(boxes, 2) if one.overlaps(other)]
+
+
 @pytest.fixture(autouse=True)
 def style():
     with matplotlib.style.context(["default", STYLE]):
@@ -60,11 +70,22 @@ def test_every_figure_of_13_loaders_has_all_its_text_inside_and_apart(tmp_path):
     assert len(charts) == 20
     assert not charts.pop("speed_by_padding")  # which images do not have
     for kind, (chart, *_) in charts.items():
-        figure = drawn(chart)
-        figure.draw_without_rendering()
-        boxes = [(text.get_text(), text.get_window_extent().padded(-1)) for text in texts(figure)]
-        assert not [text for text, box in boxes if not all(figure.bbox.contains(*at) for at in box.corners())], kind
-        assert not [(a, b) for (a, one), (b, other) in itertools.combinations(boxes, 2) if one.overlaps(other)], kind
+        assert not clashes(chart), kind
+
+
+@pytest.mark.parametrize("speed", [4_500, 45_000, 450_000, 4_500_000])
+def test_the_ticks_of_a_high_speed_stay_apart(speed):
+    rival = trials(*around(speed / 2), loader="huggingface", decoder="native")  # its long label narrows the axis
+    found = configurations(trials(*around(speed), loader="pytorch") + rival)
+    assert not clashes(ranked_speeds(rankings(found, ConfigNames(found))[0]))
+
+
+@pytest.mark.parametrize(("costs", "cores"), [({"cpu_ms_per_sample": 2.0}, [1.8, 1.2]), ({}, [1.0, 1.0])])
+def test_busy_cores_leave_out_the_start_up_where_trials_recorded_that(tmp_path, costs, cores):
+    rows = trials(900.0, loader="ffcv") + trials(600.0, loader="pytorch")
+    (chart,) = charts_of(tmp_path, [row | {"cpu_s": 5.0, "total_s": 5.0} | costs for row in rows])["speed_against_cpu"]
+    places = {line.get_label(): line.get_xdata() for line in drawn(chart).axes[0].lines}
+    assert [*places["ffcv"], *places["pytorch"]] == pytest.approx(cores)
 
 
 def test_a_figure_needs_its_axis(tmp_path):

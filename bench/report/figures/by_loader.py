@@ -165,10 +165,17 @@ def waits_over_time(ranking: Ranking, results: Results) -> Chart | None:
 
 
 def speed_against_cpu(ranking: Ranking) -> Chart | None:
-    def cores(trial: TrialRow) -> float:
+    def in_window(trial: TrialRow) -> float:
+        return float(trial.get("cpu_ms_per_sample", 0) * trial["samples_per_s"] / 1000)
+
+    def in_trial(trial: TrialRow) -> float:
+        """All that results of 0.1.0 have. A start-up on one core, such as FFCV's, lowers it."""
         return float(trial.get("cpu_s", 0) / trial["total_s"]) if trial.get("total_s") else 0
 
-    return _speed_against(ranking, cores, "Speed against CPU", "Cores kept busy, on average")
+    title = "Speed against CPU"
+    return _speed_against(ranking, in_window, title, "Cores that loading keeps busy") or _speed_against(
+        ranking, in_trial, title, "Cores kept busy, on average over start-up and loading"
+    )
 
 
 def speed_against_memory(ranking: Ranking) -> Chart | None:

@@ -11,7 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator
 
 from loaderbench.report.figures.canvas import GREY, INK, Plot, fitted
 from loaderbench.report.palette import Palette
@@ -207,7 +207,11 @@ def _end(values: Sequence[Interval]) -> float:
 
 
 def _scale(axis: Axis, label: str) -> None:
+    def tick(value: float, _: int) -> str:
+        """2 M, since labels such as 2,000,000 would run into each other."""
+        return EngFormatter()(value) if max(axis.get_view_interval()) > 10_000 else f"{value:,.10g}"
+
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_major_formatter(FuncFormatter(tick))
     axis.set_label_text(label)
     axis.grid(True)
