@@ -157,7 +157,7 @@ def test_the_file_imports_nothing_of_loaderbench_and_keeps_a_description_as_text
     ("change", "name", "message"),
     [
         ({}, "missing", "Cannot read missing"),
-        ({"advice": [], "race": None}, "old", "made without a race"),
+        ({"advice": [], "race": None}, "old", "no race of --try was run"),
         ({}, "old:7", "counted from 1, and no 7"),
         ({}, "old:0", "counted from 1, and no 0"),
         ({}, "old", "does not say how to apply its advice: run --try again"),

@@ -284,7 +284,8 @@ def test_the_race_cannot_spoil_a_cache_by_any_way_of_writing(profiled, monkeypat
     """Each way is tried in every sample, and its error swallowed. Only the script's own 10 samples may be written."""
     monkeypatch.setattr("loaderbench.profile.session.shutdown._RUN_S", 0.05)
     text = """
-import contextlib, ctypes
+import contextlib, ctypes, tempfile
+tempfile.tempdir = None  # as where no import has looked for it yet, which dill and torchvision do
 mapped, held, log = np.memmap("mapped", "uint8", "w+", shape=9999), open("held", "w+b", 0), open("log", "ab", 0)
 os.mkdir("cache")
 def load(index):

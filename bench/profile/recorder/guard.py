@@ -234,6 +234,7 @@ def refuse_in_race(op: FileOp) -> None:
 @cache
 def enter_sandbox(folder: Path) -> None:
     """Closes the ways of writing that raise no audit event, for this thread and the processes that it starts."""
+    tempfile.tempdir = tempfile.tempdir or str(folder.parent)  # its own search writes a file, which is refused by now
     # multiprocessing's folder is made before TMPDIR gets longer, since a socket's path must be short.
     sockets = sys.modules["multiprocessing.util"].get_temp_dir()
     (temporary := folder / "tmp").mkdir(exist_ok=True)

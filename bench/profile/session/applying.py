@@ -33,10 +33,7 @@ class ChosenAdvice:
         offered = profile.offered
         if not (offered if numbered else profile.advice):
             only = f" but one that changes the data: to take that, give {folder}:1" if offered else ""
-            cause = (
-                f"has no advice{only}" if profile.race else "has no advice, since it was made without a race of --try"
-            )
-            raise UsageError(f"{folder} {cause}.")
+            raise UsageError(f"{folder} has no advice{only if profile.race else ', since no race of --try was run'}.")
         number = int(numbered[2]) if numbered else 1
         if not 1 <= number <= len(offered):
             raise UsageError(
