@@ -124,10 +124,14 @@ def test_a_row_of_a_data_frame_is_charged_to_pandas():
     frame = pd.DataFrame(np.zeros((50, 40))).add_prefix("x").assign(name="a")
 
     def row(index):
-        return frame.iloc[index % 50][["x1", "x2"]].to_numpy("float64").repeat(5000)  # row
+        return frame.iloc[index % 50][["x1", "x2"]].to_numpy("float64")  # row
 
     (loader,) = profile_of(DataLoader(Made(row, 1280), 32)).loaders
     assert (loader.lines[0].line, loader.lines[0].calls.partition(".")[0]) == (marked("row"), "pandas")
+
+
+def test_a_large_batch_of_float64_is_named():
+    (loader,) = profile_of(DataLoader(Made(lambda _: np.zeros(10_000), 320), 32)).loaders
     assert "A batch holds 2.6 MB, 100% of it as float64." in line_text.fact_sentences(loader)
 
 
@@ -163,6 +167,16 @@ def test_other_decoders_are_counted_and_put_back(tmp_path, library, decoded):
     facts = profile_of(DataLoader(Made(lambda _: read[library]()[:20], 8), 2)).loaders[0].facts
     assert (facts.decoder, facts.decoded_bytes, facts.files_opened) == (library, decoded, 1)
     assert (cv2.imread, soundfile.SoundFile.read) == before
+
+
+@pytest.mark.parametrize(("convert", "used"), [(np.asarray, 20 * 10 * 3), (lambda picture: picture, None)])
+def test_the_size_used_is_that_of_the_whole_batch_or_is_not_given(tmp_path, convert, used):
+    Image.new("RGB", (400, 300)).save(tmp_path / "a.png")
+
+    def load(index):
+        return convert(Image.open(tmp_path / "a.png").resize((20, 10))), np.zeros(1 - bool(used)), "name", index
+
+    assert profile_of(DataLoader(Made(load, 160), 40, collate_fn=list)).loaders[0].facts.used_bytes == used
 
 
 def test_the_time_to_open_a_file(tmp_path):

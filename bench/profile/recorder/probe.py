@@ -4,8 +4,10 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial, reduce
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -58,12 +60,11 @@ class BatchProbe:
         least_s = 0.02 * (time.monotonic() - self._began)
         ran = (seconds - self._threads_s.get(thread, 0) for thread, seconds in _native_threads_s().items())
         facts.native_threads = sum(seconds > least_s for seconds in ran)
-        with suppress(Exception):  # the batch raises when it is looked at
-            for leaf in counting.leaves(batch):
-                if hasattr(type(leaf), "nbytes") and hasattr(type(leaf), "itemsize"):
-                    facts.batch_values += leaf.nbytes // leaf.itemsize
-                    facts.batch_bytes += leaf.nbytes
-                    facts.float64_bytes += leaf.nbytes * str(leaf.dtype).endswith("float64")
+        with suppress(Exception):  # no size is better than that of the labels alone
+            for array in list(_arrays(batch)):
+                facts.batch_values += array.nbytes // array.itemsize
+                facts.batch_bytes += array.nbytes
+                facts.float64_bytes += array.nbytes * str(array.dtype).endswith("float64")
         return facts
 
     def _opened(self, path: Any) -> None:
@@ -87,6 +88,17 @@ class BatchProbe:
                 self._facts.decoded_values += values
                 self._facts.decoded_bytes += values * itemsize
         return result
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    """All of a batch's arrays. Raises TypeError at an object that may hide one, such as a Pillow image."""
+    if hasattr(type(value), "nbytes") and hasattr(type(value), "itemsize"):
+        yield value
+    elif parts := value if counting.is_sequence(value) else counting.parts_of(value).values():
+        for part in parts:
+            yield from _arrays(part)
+    elif not isinstance(value, str | bytes | Number | os.PathLike | list | tuple | dict | None):
+        raise TypeError(type(value))
 
 
 def _size_of_image(image: Any) -> tuple[int, int]:
