@@ -127,7 +127,8 @@ def test_a_row_of_a_data_frame_is_charged_to_pandas():
         return frame.iloc[index % 50][["x1", "x2"]].to_numpy("float64")  # row
 
     (loader,) = profile_of(DataLoader(Made(row, 1280), 32)).loaders
-    assert (loader.lines[0].line, loader.lines[0].calls.partition(".")[0]) == (marked("row"), "pandas")
+    assert loader.lines[0].line == marked("row")
+    assert loader.lines[0].calls.partition(".")[0] in ("pandas", "pyarrow")  # Arrow holds the columns' names
 
 
 def test_a_large_batch_of_float64_is_named():
