@@ -95,8 +95,9 @@ def _arrays(value: Any) -> Iterator[Any]:
     if hasattr(type(value), "nbytes") and hasattr(type(value), "itemsize"):
         yield value
     elif parts := value if counting.is_sequence(value) else counting.parts_of(value).values():
-        for part in parts:
-            yield from _arrays(part)
+        if not set(map(type, parts)) <= {int, float, str}:  # a list may hold a million tokens
+            for part in parts:
+                yield from _arrays(part)
     elif not isinstance(value, str | bytes | Number | os.PathLike | list | tuple | dict | None):
         raise TypeError(type(value))
 
