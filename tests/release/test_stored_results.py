@@ -92,8 +92,10 @@ def test_the_verdicts_and_the_sum_of_places_are_those_that_the_release_gave(fold
 @each_of(PHOTOS, TEXT, RACED, *PUBLISHED)
 def test_a_race_keeps_its_long_runs_places_and_verdicts(folder):
     overview = Overview.of(read_results([folder]))
-    spans_epochs = folder.name == "text-0.3"  # such windows need no long run
-    assert len(overview.long_runs) == (0 if spans_epochs else len(rows_of(folder, "long_runs.csv")))
+    if folder.name == "text-0.3":  # its windows span whole epochs, and so need no long run
+        assert not overview.long_runs
+    else:
+        assert len(overview.long_runs) == len(rows_of(folder, "long_runs.csv")) > 0
     ranked = [(entry.place, ranking.verdict(entry)) for ranking in overview.rankings for entry in ranking.entries]
     assert ranked == [(int(row["place"]), row["verdict"]) for row in rows_of(folder, "ranking.csv")]
 
