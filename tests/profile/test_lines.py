@@ -120,6 +120,7 @@ def test_a_compressed_volume_gets_its_line_and_its_cause(tmp_path):
     assert facts.file_system
 
 
+@pd.option_context("mode.string_storage", "python")  # or Arrow would hold the columns' names, and share the time
 def test_a_row_of_a_data_frame_is_charged_to_pandas():
     frame = pd.DataFrame(np.zeros((50, 40))).add_prefix("x").assign(name="a")
 
@@ -127,8 +128,16 @@ def test_a_row_of_a_data_frame_is_charged_to_pandas():
         return frame.iloc[index % 50][["x1", "x2"]].to_numpy("float64")  # row
 
     (loader,) = profile_of(DataLoader(Made(row, 1280), 32)).loaders
-    assert loader.lines[0].line == marked("row")
-    assert loader.lines[0].calls.partition(".")[0] in ("pandas", "pyarrow")  # Arrow holds the columns' names
+    assert (loader.lines[0].line, loader.lines[0].calls.partition(".")[0]) == (marked("row"), "pandas")
+
+
+def test_an_idle_thread_does_not_move_the_blame_to_where_the_gil_is_released():
+    reading, writing = os.pipe()
+    threading.Thread(target=lambda: os.read(reading, 1), daemon=True).start()
+    try:
+        test_a_row_of_a_data_frame_is_charged_to_pandas()
+    finally:
+        os.close(writing)
 
 
 def test_a_large_batch_of_float64_is_named():

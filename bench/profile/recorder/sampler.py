@@ -131,8 +131,6 @@ class Sampler:
         cpu_s, self._cpu_s = self._cpu_s, time.process_time()
         is_process_busy, loop = self._cpu_s - cpu_s > 0.6 * seconds, self.loop
         has_found, has_begun = False, self._control.is_set(Flag.BATCHES)
-        working = sum(stack[-1].function.package not in HANDOVER_PACKAGES for stack, _ in copies.values())
-        self._switching.seconds = _SWITCH_IF_BRIEF_S if self.sample_cpu_s < _BRIEF_S and working < 2 else _SWITCH_S
         for thread, (stack, transforms) in copies.items():
 
             def kind(thread: int = thread, stack: Stack = stack) -> Kind:
@@ -158,12 +156,20 @@ class Sampler:
             elif is_loop and not has_begun:
                 for site in called_in_loops(stack):
                     self._add(site, seconds)
+        is_brief = self.sample_cpu_s < _BRIEF_S and not self._are_several_running(copies)
+        self._switching.seconds = _SWITCH_IF_BRIEF_S if is_brief else _SWITCH_S
         for site, spent, samples in loop.take_finished():
             self._add(site, spent, samples)
         if has_begun:
             # It rises slowly, so that one chance hit in a healthy job sets off no burst of samples.
             self._found_share += (has_found - self._found_share) * min(0.02 if has_found else 1.0, seconds / 0.4)
         self.age_s += seconds * (has_found or loop.times.steps > 0)
+
+    def _are_several_running(self, copies: dict[int, tuple[Stack, list[str]]]) -> bool:
+        """A thread that sleeps, such as a logger's or a server's, does not compete for the GIL."""
+        known = copies.keys() & list(threading._active)  # type: ignore[attr-defined]  # others' state can't be read
+        busy = [(it, copies[it][0]) for it in known if copies[it][0][-1].function.package not in HANDOVER_PACKAGES]
+        return len(busy) > 1 and sum(self._states.is_running(*each) for each in busy) > 1
 
     def _copy_stacks(self, loading: dict[int, tuple[str, Role | None]]) -> dict[int, tuple[Stack, list[str]]]:
         """Each thread's stack, and the names in its running Compose. The frames themselves are dropped at once."""
