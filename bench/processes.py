@@ -38,8 +38,12 @@ def start_daemon(command: Sequence[str], **options: Any) -> subprocess.Popen[byt
 
 
 def free_port() -> int:
-    """On loopback, for a child to listen on."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    """On loopback, for a child to listen on. For a minute the kernel gives it to nobody who asks for any free port.
+
+    A closed connection holds it in TIME_WAIT, which is no obstacle to a server that names it and sets SO_REUSEADDR.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()  # the side that closes first is the one that waits
         return int(listener.getsockname()[1])
 
 

@@ -1,6 +1,5 @@
 """`profile` on scripts whose waits are known, and what it costs a script. Arguments choose from: waits, cost."""
 
-import socket
 import sys
 import tempfile
 import time
@@ -11,6 +10,7 @@ from subprocess import PIPE, Popen
 import psutil
 from harness import profiled
 
+from loaderbench.processes import free_port
 from loaderbench.results.statistics import LogStats
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -24,8 +24,7 @@ def waits() -> Figures:
     in_order = sorted(profile.loaders, key=lambda loader: loader.timeline[0].from_s)
     for (workers, share), loader in zip(cases, in_order, strict=True):
         yield f"{share:.0%} with {workers} workers reads {loader.wait_share:.1%}", 100 * (loader.wait_share - share), 2
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     torchrun = Path(sys.executable).with_name("torchrun")
     profile = profiled(torchrun, "--nproc-per-node", 2, *address, SCRIPTS / "known_waits.py", "0:0.5")
     assert profile.slowest_rank == 1

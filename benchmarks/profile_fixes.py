@@ -4,7 +4,6 @@ import argparse
 import io
 import itertools
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from PIL import Image, ImageOps
 
 from loaderbench.datasets.image.sources.generated import RandomPhotos
 from loaderbench.formatting import amount, factor
+from loaderbench.processes import free_port
 from loaderbench.profile.analysis.answer import gain_text
 from loaderbench.profile.stored import read_profile
 
@@ -52,8 +52,7 @@ def command_of(case: str, folder: Path) -> list[object]:
         return [SCRIPTS.parents[1] / "build" / "frameworks" / "bin" / "python", SCRIPTS / "tokenising.py"]
     script = [SCRIPTS / "pipelines.py", case if case in (*BY_HAND, "no_workers") else "resize_first", folder]
     if case == "ranks":
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+        address = "--master-addr", "127.0.0.1", "--master-port", free_port()
         return [BIN / "torchrun", "--nproc-per-node", 2, *address, *script]
     return [sys.executable, *script, *["spawn"] * (case == "spawn")]
 

@@ -6,13 +6,13 @@ A line is right if it is named first, with the right kind, and within 5 points o
 import contextlib
 import os
 import re
-import socket
 import sys
 import tempfile
 from pathlib import Path
 
 from harness import profiled
 
+from loaderbench.processes import free_port
 from loaderbench.profile.analysis import answer
 from loaderbench.profile.fields import NOTABLE, LoaderProfile, Profile
 
@@ -26,8 +26,7 @@ MOST_POINTS, MOST_MISSES = 5, 1
 def run(name: str) -> Profile:
     launcher: list[object] = [sys.executable]
     if name.endswith("two_ranks"):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+        address = "--master-addr", "127.0.0.1", "--master-port", free_port()
         launcher = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node", 2, *address]
     return profiled(*launcher, SCRIPT, name)
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -50,3 +51,12 @@ def test_ending_a_session_reaches_a_process_that_left_its_group_and_lost_its_par
     os.kill(orphan.pid, signal.SIGSTOP)
     processes.end_session(daemon)
     assert not processes.is_running(orphan)
+
+
+def test_a_free_port_goes_to_nobody_else_before_its_server_starts():
+    ports = {processes.free_port() for _ in range(50)}
+    for _ in range(5000):  # some 35 of these would take a port that had only been let go
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] not in ports
+    for port in ports:
+        socket.create_server(("127.0.0.1", port)).close()

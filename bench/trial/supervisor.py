@@ -61,7 +61,7 @@ class Watchdog:
         self._frozen: list[int] = []
         self._frozen_at, self._is_closed = 0.0, False
         self._ranks: dict[int, int] = {}
-        server, port = os.getpid(), processes.free_port()
+        server, port = os.getpid(), processes.free_port() if request.ranks.size > 1 else 0
         for rank in request.ranks.here:
             if (pid := os.fork()) == 0:
                 sweep.close()

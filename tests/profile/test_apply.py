@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 
 from loaderbench.cli.profile import main
 from loaderbench.errors import UsageError
+from loaderbench.processes import free_port
 from loaderbench.profile.fixes.handover import fix_source
 from loaderbench.profile.fixes.plan import Fixes, Plan
 from loaderbench.profile.session.race import RaceResult, SettingsRace, Winner, _checked
@@ -114,8 +114,7 @@ def test_advice_for_a_named_loader_is_applied_though_another_trains_first(profil
 @pytest.mark.slow
 def test_two_ranks_share_what_they_keep(profiled, command, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     ranks = Path(sys.executable).with_name("torchrun"), "--nproc-per-node", 2, *address, *command[1:]
     tried(profiled, *ranks)
     out, work = output_and_work(lambda: profiled("--apply tried", *ranks).out)

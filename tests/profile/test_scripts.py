@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from libraries import missing
+from loaderbench.processes import free_port
 from loaderbench.profile.session.race import RaceResult, SettingsRace, Winner, _checked
 from loaderbench.results.statistics import Interval
 from profiling import TORCH, Slow, codes, contents, profile_of, script
@@ -62,8 +62,7 @@ def test_a_seeded_script_has_the_same_losses_bit_for_bit_with_forked_spawned_and
 @pytest.mark.slow
 def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = "--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]
+    address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     torchrun = Path(sys.executable).with_name("torchrun")
     done = profiled("--try --steps 40", torchrun, "--nproc-per-node", 2, *address, SCRIPTS / "ranks.py")
     assert (done.status, done.problems, done.slowest_rank) == (0, [], 1), done.err

@@ -1,19 +1,14 @@
 import os
 import shlex
-import socket
 import subprocess
 
 import pytest
 
 from commands import BIN, OWN_CODE, loaderbench, rows_of
 from libraries import require
+from loaderbench.processes import free_port
 
 SMALL = "gpus=0 dataset.samples=50 dataset.image_size=16 batch_size=8 workers=0 protocol=epochs repeats=1"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.slow
