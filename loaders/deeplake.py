@@ -62,7 +62,11 @@ class _DeepLakeDataset:
     def __getitems__(self, ids: list[int]) -> list[Sample]:
         dataset, fields = self.dataset(), self.work.schema.fields
         names = [field.name for field in fields]
-        columns = [_read(dataset[field.name], field, ids) for field in fields]
+        try:
+            columns = [_read(dataset[field.name], field, ids) for field in fields]
+        except Exception:
+            self.opened = {}  # asked again for a chunk that failed, Deep Lake may segfault and hide the cause
+            raise
         return [self.work.process(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
 
     def dataset(self) -> Any:

@@ -23,6 +23,8 @@ def read_with_and_without_a_refusal(name, access, root):
         access = replace(access, endpoint=server.endpoint)
         os.environ.update(access.environment())
         spec = replace(local, location=Location(f"s3://images/{name}", access))
+        if name == "deeplake":  # it may segfault if a chunk fails while it still asks for the batch's other rows
+            spec = replace(spec, batch_size=1)
         assert sorted(ids(find_adapter(name).open(spec))) == list(range(23))
         refused.append(with_an_image)
         with pytest.raises(Exception, match="Not now"):
