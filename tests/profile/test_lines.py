@@ -1,11 +1,13 @@
 """The slow line and its facts, against loaders with a planted one. A comment at a line's end is its mark."""
 
+import gc
 import multiprocessing
 import os
 import queue
 import sys
 import threading
 import time
+import traceback
 import zlib
 from dataclasses import asdict
 from pathlib import Path
@@ -297,6 +299,52 @@ def test_a_profile_holds_no_long_string_of_its_slow_line():
 def test_a_class_has_a_place_only_if_training_makes_it_once(tmp_path):
     (file := tmp_path / "data.py").write_text("train = T.Resize(1)\nval_steps = T.Resize(2)\nCrop(), Crop()\n")
     assert [source.place_of(name, [str(file)]) for name in ("Resize", "Crop")] == [(str(file), 1, "<module>"), None]
+
+
+@pytest.fixture
+def eager_collector():
+    usual = gc.get_threshold()
+    gc.set_threshold(5)
+    yield
+    gc.set_threshold(*usual)
+
+
+@pytest.mark.usefixtures("eager_collector")
+def test_the_scripts_garbage_is_never_collected_by_the_sampler():
+    """A finalizer may block, as a DataLoader's does, or abort the process from another thread, as Tk's does."""
+    by_sampler = set()
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            frame = sys._getframe(1)
+            by_sampler.add(any(it.f_code is sampler.Sampler._run.__code__ for it, _ in traceback.walk_stack(frame)))
+
+    def litters(index):
+        Garbage()
+        time.sleep(0.02)
+        return index
+
+    assert profile_of(DataLoader(Made(litters, 40))).loaders[0].lines
+    assert (by_sampler, gc.get_threshold()[0]) == ({False}, 5)
+
+
+@pytest.mark.usefixtures("eager_collector")
+def test_the_scripts_own_settings_of_the_collector_hold():
+    collector = sampler._Collector()
+    collector.hold()
+    read_meanwhile = gc.get_threshold()
+    gc.set_threshold(900)
+    collector.restore()
+    assert gc.get_threshold()[0] == 900
+    collector.hold()
+    collector.restore()
+    gc.set_threshold(*read_meanwhile)
+    collector.sleep(0)
+    collector.restore()
+    assert gc.get_threshold()[0] == 900
 
 
 def test_the_switch_interval_and_a_debuggers_trace_are_left_as_they_were():

@@ -28,6 +28,7 @@ _SWITCH_S, _SWITCH_IF_BRIEF_S, _BRIEF_S = 200e-6, 20e-6, 0.0015
 _LEAD_S = 0.007  # so long before a sample, the switch interval is lowered
 _SCHED_SETATTR, _SLICE_NS = {"x86_64": 314, "aarch64": 274}, 600_000  # a system call that Python does not wrap
 _SET_TIMER_SLACK = 29
+_NEVER = 2**31 - 2  # a threshold of the garbage collector that no script reaches, or sets
 _MOST_SITES = 2000
 _HOOKS = ("_iter", "_next", "_fetch")
 # The packages whose threads and processes run a loader's functions, and the calls with which a script's own hand on.
@@ -56,7 +57,7 @@ class Sampler:
         self._sites: channel.SiteSums = {}
         self._transforms: dict[str, set[str]] = {}  # by key
         self._states = _ThreadStates()
-        self._switching = _SwitchInterval()
+        self._switching, self._collector = _SwitchInterval(), _Collector()
         self._is_wanted, self._is_changed, self._has_finalizer = True, False, False
         self._found_share, self._cpu_s, self._running = 0.3, 0.0, _thread.allocate_lock()
 
@@ -78,11 +79,13 @@ class Sampler:
         """Undoes its changes to the process. A forked child calls it too, since it has them without the thread."""
         self._switching.restore()
         self._states.close()
+        self._collector.restore()
 
     def _is_over(self) -> bool:
         return not self._is_wanted or self._control.is_set(Flag.STOP_WANTED) or self._control.is_set(Flag.STOPPING)
 
     def _run(self) -> None:
+        self._collector.hold()
         self._own_threads.add(_thread.get_ident())
         try:
             probe.python_threads.add(threading.get_native_id())
@@ -96,12 +99,12 @@ class Sampler:
                 phase = (phase + stages.GOLDEN_RATIO) % 1
                 due += period_s * (0.5 + phase)
                 if (early_s := due - _LEAD_S - perf_counter()) > _LEAD_S:
-                    sleep(early_s)
+                    self._collector.sleep(early_s)
                 # To its end, or a sample that lost the GIL would wait for it while the next ones fell due.
                 with self._switching:
                     # If the time has passed in a wait for the GIL, the thread that held it still stands there.
                     if (left_s := due - perf_counter()) > 0:
-                        sleep(left_s)
+                        self._collector.sleep(left_s)
                     late = max(0, int((perf_counter() - due) / period_s))
                     due += late * period_s
                     self._sample((1 + late) * period_s)
@@ -173,13 +176,7 @@ class Sampler:
 
     def _copy_stacks(self, loading: dict[int, tuple[str, Role | None]]) -> dict[int, tuple[Stack, list[str]]]:
         """Each thread's stack, and the names in its running Compose. The frames themselves are dropped at once."""
-        was_collecting = gc.isenabled()
-        gc.disable()  # a collection within `_current_frames` can deadlock Python 3.11
-        try:
-            frames = sys._current_frames()
-        finally:
-            if was_collecting:
-                gc.enable()
+        frames = sys._current_frames()
         del frames[_thread.get_ident()]
         copies = {thread: stacks.copy_stack(frame) for thread, frame in frames.items()}
         names = {thread: stages.transforms_in(frames[thread]) for thread in loading.keys() & frames.keys()}
@@ -258,6 +255,32 @@ class _SwitchInterval:
         if self._intervals and sys.getswitchinterval() == self._intervals[1]:  # or the script has just set it
             sys.setswitchinterval(self._intervals[0] + 5e-7)  # Python rounds it down to microseconds
         self._intervals = None
+
+
+class _Collector:
+    """Holds the garbage collector back while the sampler is awake, since it runs in whichever thread allocates.
+
+    The script's finalizers may block for seconds, as a DataLoader's does, or need their own thread, as Tk's do. And a
+    collection within `_current_frames` can deadlock Python 3.11. The script runs during a sample too, and may call
+    `gc.disable` itself, so the threshold is raised instead.
+    """
+
+    def __init__(self) -> None:
+        self._threshold: int | None = None  # the script's
+
+    def hold(self) -> None:
+        if (threshold := gc.get_threshold()[0]) != _NEVER:  # or the script has set again what it read during a sample
+            self._threshold = threshold
+            gc.set_threshold(_NEVER)
+
+    def restore(self) -> None:
+        if self._threshold is not None and gc.get_threshold()[0] == _NEVER:  # or the script has just set it
+            gc.set_threshold(self._threshold)
+
+    def sleep(self, seconds: float) -> None:
+        self.restore()
+        sleep(seconds)
+        self.hold()
 
 
 class _ThreadStates:
