@@ -4,6 +4,7 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from torchvision.transforms import v2
 from loaderbench import watch
 from loaderbench.profile.analysis import answer
 from loaderbench.profile.analysis.summary import summarise
-from profiling import Slow, codes, marked, recording, script
+from profiling import Slow, codes, marked, recording, script, train
 
 weight = torch.ones(1, requires_grad=True)
 
@@ -115,6 +116,39 @@ def test_the_wait_is_the_loops(make, function, is_sampled):
     assert (loader.wait_p99_ms is None) == (function != "Slow.__getitem__" or is_sampled)
     if make is generated:
         assert (loader.kind, loader.samples, loader.name.rpartition(":")[2]) == ("loop", None, str(marked("header")))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(4), num_workers=1),
+        lambda: DataLoader(range(4), num_workers=1, persistent_workers=True),
+        lambda: Endless(range(4), num_workers=1),
+        lambda: Threaded(range(4)),
+    ],
+    ids=["plain", "persistent", "its own __iter__", "its own thread"],
+)
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_loader_that_the_script_drops_is_freed_at_once(make, epochs):
+    """Or its workers would stay, and collecting it later would stop some thread for 5 s."""
+    with recording():
+        loader = make()
+        train(loader, epochs=epochs)
+        alive = weakref.ref(loader)
+        del loader
+        assert alive() is None
+
+
+@pytest.mark.parametrize("keeps_loader", [True, False])
+def test_an_iterator_that_a_loader_made_for_itself_is_timed(keeps_loader):
+    def loop():
+        loader = Endless(Slow(8, 0.01), num_workers=1)
+        batches, loader = loader.iterator, loader if keeps_loader else None
+        for _ in batches:
+            step()
+
+    (loader,) = profile_of_loop(loop).loaders
+    assert (loader.batches, bool(loader.settings)) == (8, keeps_loader)
 
 
 def test_a_loop_that_takes_its_batches_with_next():

@@ -62,9 +62,9 @@ class EarlyStop:
 
     def before_batch(self, epoch: LoaderPass) -> None:
         meter, race = epoch.meter, self._options.race
-        if epoch.loader is not None:
-            self._loaders[meter] = inspection.unwrapped(epoch.loader) if race else None
-            self._lengths[meter] = inspection.length(epoch.loader) if race else None
+        if not epoch.batches:
+            self._loaders[meter] = inspection.unwrapped(epoch.loader()) if race else None
+            self._lengths[meter] = inspection.length(epoch.loader()) if race else None
         if epoch.batches and self._may_train(meter):
             self._begin_training()
         # A race starts before the epoch's last batch: Lightning saves after that one, and never asks for another.

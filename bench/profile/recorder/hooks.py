@@ -231,6 +231,7 @@ class Recorder:
     def _init(self, original: AnyCallable, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         self._safely(self._note_call_site, loader)
+        self._safely(self._let_go, loader)
 
     def _iter(self, original: AnyCallable, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_racing():  # the race's loaders are not recorded
@@ -389,6 +390,12 @@ class Recorder:
                     site = earlier
         self._sites.set(loader, site)
         self._places.add(site.created_at)
+
+    def _let_go(self, loader: Any) -> None:
+        """A loader may make an iterator for itself. It keeps that one alive, so its epoch must not keep the loader."""
+        for _, epoch in self._epochs.items():
+            if epoch.kept is loader:
+                epoch.kept = None
 
     def _meter(self, loader: Any) -> Meter:
         """The loader's meter. A loader that is made anew for each epoch, with the same settings, gets the same one."""

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -141,7 +142,8 @@ class LoaderPass:
     """One epoch of a loader: the state that belongs to one `iter(loader)`."""
 
     meter: "Meter"
-    loader: Any  # None after the first batch, so as not to keep alive the loader of `for batch in DataLoader(…)`
+    loader: "weakref.ref[Any]"
+    kept: Any  # the loader until the first batch, by when that of `for batch in DataLoader(…)` would be gone
     waits: list[Span]  # for the next batch, so far
     batches: int = 0
     samples: int = 0
@@ -192,7 +194,7 @@ class Meter:
             self._end_host_step(latest)
             self._end_step(latest, opening[1])
         waits, self._shutdown = [*self._shutdown, opening], []
-        return LoaderPass(self, loader, waits)
+        return LoaderPass(self, weakref.ref(loader), loader, waits)
 
     def ask(self, epoch: LoaderPass) -> None:
         """The script asks for a batch, which ends the step on the previous one."""
@@ -292,7 +294,7 @@ class Meter:
         return not pending
 
     def _begin_epoch(self, epoch: LoaderPass) -> None:
-        loader, facts, epoch.loader, self._latest = epoch.loader, self.facts, None, epoch
+        loader, facts, epoch.kept, self._latest = epoch.loader(), self.facts, None, epoch
         self.totals.epochs += 1
         epoch.number = self.totals.epochs
         inner = inspection.unwrapped(loader)
