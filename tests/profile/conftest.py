@@ -7,6 +7,7 @@ import pytest
 
 from loaderbench.cli.profile import main
 from loaderbench.profile.analysis import answer
+from loaderbench.profile.recorder.meter import ThreadClocks
 from profiling import Clock
 
 
@@ -16,6 +17,9 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)
+    # Nor does the real CPU time count, or the real wait for a core.
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    monkeypatch.setattr(ThreadClocks, "now", lambda: ThreadClocks(clock.now, 0.0, 0.0, 0.0))
     monkeypatch.setattr("loaderbench.profile.recorder.sampler.Sampler.start", lambda _: None)
     return clock
 
