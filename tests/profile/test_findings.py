@@ -93,7 +93,8 @@ def test_a_first_epoch_without_waits_promises_no_more_than_it_shows(clock, batch
 def test_waiting_at_the_start_of_short_epochs():
     loader = DataLoader(Slow(3, 0.1), num_workers=3, persistent_workers=True)
     profile = profile_of(loader, 0.01, epochs=4)
-    assert "Workers do not prefetch across epochs" in answer.lines(profile)[3]
+    assert "Workers do not prefetch across epochs" in "".join(answer.lines(profile))
+    assert "too_few_workers" not in codes(profile)
 
 
 def test_persistent_workers_are_not_advised_for_a_dataset_that_is_told_its_epoch():
@@ -197,6 +198,17 @@ def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
     assert profile.findings[0].figure == "/dev/shm held 60 of its 64 MB."
 
 
+def findings_on_eight_cores(figures, workers=2, threads=1, busy=2, batches=30):
+    with recording() as session:
+        train(DataLoader(Slow(batches, 1e-9)), 0.01)
+        profile = replace(summarise(session), resources=JobResources(8, 1000, cores_busy=busy))
+        (recorded,) = session.recordings.values()
+        settings = recorded.facts.settings | {"num_workers": workers}
+        facts = replace(recorded.facts, settings=settings, torch_threads=threads)
+    loader = replace(profile.loaders[0], settings=settings, **{"load_cpu_share": 1} | figures)
+    return findings(profile, [[LoaderOnRank(loader, facts, recorded)]])
+
+
 @pytest.mark.parametrize(
     ("workers", "threads", "busy", "figures", "code", "remedy"),
     [
@@ -212,12 +224,14 @@ def test_open_files_and_shared_memory_near_their_limits(monkeypatch):
     ],
 )
 def test_workers_and_threads_against_eight_cores(clock, workers, threads, busy, figures, code, remedy):
-    with recording() as session:
-        train(DataLoader(Slow(3, 1e-9)), 0.01)
-        profile = replace(summarise(session), resources=JobResources(8, 1000, cores_busy=busy))
-        (recorded,) = session.recordings.values()
-        settings = recorded.facts.settings | {"num_workers": workers}
-        facts = replace(recorded.facts, settings=settings, torch_threads=threads)
-    loader = replace(profile.loaders[0], settings=settings, **{"load_cpu_share": 1} | figures)
-    found = findings(profile, [[LoaderOnRank(loader, facts, recorded)]])
+    found = findings_on_eight_cores(figures, workers, threads, busy)
     assert [(each.code, remedy in each.remedy) for each in found] == [(code, True)] * bool(code)
+
+
+@pytest.mark.parametrize(
+    ("batches", "load_ms", "remedies"),
+    [(2, 200, []), (5, 200, ["Try num_workers=5."]), (4, 15, []), (5, 15, ["Try prefetch_factor=8."])],
+)
+def test_no_advice_makes_room_for_more_batches_than_an_epoch_has(clock, batches, load_ms, remedies):
+    figures = {"wait_share": 0.5, "load_ms": load_ms, "wait_p99_ms": 90}
+    assert [each.remedy for each in findings_on_eight_cores(figures, batches=batches)] == remedies

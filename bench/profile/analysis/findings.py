@@ -2,6 +2,7 @@
 
 import errno
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from loaderbench.formatting import amount, counted, listed
@@ -174,7 +175,11 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
     if job.is_unknown(worst(ranks)) or job.is_only_slowed_by_others(loader, used) or not can_set("num_workers", facts):
         return
     waits = (loader.wait_share or 0) - (loader.start_share or 0) >= NOTABLE  # within epochs
+    settings = LoaderSettings(**loader.settings)
     workers, needed = loader.num_workers, math.ceil(loader.load_ms / loader.step_ms)
+    # Only one epoch's batches load at once. But a stream's number may grow with its workers, and a loader's own
+    # `__iter__` may read across epochs.
+    most = sys.maxsize if facts.is_iterable or facts.has_own_iter else worst(ranks).epoch_batches or sys.maxsize
     is_uneven = (loader.wait_p99_ms or 0) > loader.step_ms > (loader.wait_p50_ms or 0)
     times = f"A batch takes {amount(loader.load_ms)} ms to load and its step {amount(loader.step_ms)} ms"
     if workers * len(ranks) > 2 * used.cores and used.are_cores_full:
@@ -185,15 +190,15 @@ def _workers(ranks: AllRanks, profile: Profile) -> _Texts:
         figure = f"{times}, and {used.cores_busy:.1f} of {counted(used.cores, 'core')} are busy."
         slowest = line_text.place(loader.lines[0]) if loader.lines else next(iter(loader.stages))
         yield "too_few_cores", figure, f"More workers will not help: make {slowest} cheaper."
-    elif waits and needed > workers:
+    elif waits and min(needed, most) > workers:
         room = useful_workers(used.cores / len(ranks), loader.load_cpu_share, loader.load_queued_share)
-        if (wanted := min(needed, room if used.is_host_busy else max(room, workers + 1))) > workers:
+        if (wanted := min(needed, most, room if used.is_host_busy else max(room, workers + 1))) > workers:
             # An iterable dataset's code may mention workers and still shard wrongly: only the race compares samples.
             condition = ", if each worker reads its own part of the stream (--try checks that)" * facts.is_iterable
             more = spelled({"num_workers": wanted}, facts).change
             yield "too_few_workers", f"{times}, with {counted(workers, 'worker')}.", f"Try {more}{condition}."
-    elif waits and is_uneven and can_set("prefetch_factor", facts):
-        deeper = spelled({"prefetch_factor": LoaderSettings(**loader.settings).deeper_prefetch}, facts).change
+    elif waits and is_uneven and most > settings.prefetched and can_set("prefetch_factor", facts):
+        deeper = spelled({"prefetch_factor": settings.deeper_prefetch}, facts).change
         figure = f"The workers keep up on average, but one wait in 100 lasts {amount(loader.wait_p99_ms)} ms."
         yield "uneven_batches", figure, f"Try {deeper}."
     elif not waits and workers > 2 * needed + 1 and not facts.is_iterable:
@@ -243,8 +248,7 @@ def _short_epochs(ranks: AllRanks, _: Profile) -> _Texts:
 
 def _slow_start(ranks: AllRanks, _: Profile) -> _Texts:
     """The shares treat the first epoch's start as paid once. With only one epoch seen, later ones may pay it too."""
-    loader, facts, recording = worst(ranks)
-    length = recording.totals.first_epoch_batches if recording.totals.first_epoch_ended else facts.epoch_batches
+    loader, length = worst(ranks).loader, worst(ranks).epoch_batches
     if not (loader.is_training and loader.num_workers and loader.epochs == 1 and length and loader.batches_per_s):
         return
     if (share := loader.epoch_start_s / (loader.epoch_start_s + length / loader.batches_per_s)) >= NOTABLE / 2:

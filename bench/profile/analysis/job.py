@@ -19,6 +19,11 @@ class LoaderOnRank(NamedTuple):
     facts: LoaderFacts
     recording: LoaderRecording
 
+    @property
+    def epoch_batches(self) -> int | None:
+        totals = self.recording.totals
+        return totals.first_epoch_batches if totals.first_epoch_ended else self.facts.epoch_batches
+
 
 AllRanks = Sequence[LoaderOnRank]
 

@@ -79,6 +79,11 @@ class LoaderSettings:
         return replace(self, fixes=replace(self.fixes, **fixes))
 
     @property
+    def prefetched(self) -> int:
+        """The batches that all workers together load ahead."""
+        return self.num_workers * (self.prefetch_factor or _DEFAULT_PREFETCH)
+
+    @property
     def deeper_prefetch(self) -> int:
         return 4 * (self.prefetch_factor or _DEFAULT_PREFETCH)
 
