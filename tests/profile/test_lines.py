@@ -27,6 +27,7 @@ from loaderbench import watch
 from loaderbench.profile.analysis import answer, line_text, source
 from loaderbench.profile.recorder import sampler
 from loaderbench.profile.recorder.channel import Flag
+from loaderbench.profile.recorder.skid import SkidTrace
 from loaderbench.profile.session.collector import open_session
 from profiling import Slow, marked, profile_of, recording, train
 
@@ -82,6 +83,39 @@ def test_the_planted_line_is_named_with_its_kind(make, kind, calls, least, worke
     assert (first.line, first.function, first.kind, first.calls) == (marked(make.__name__), make.__name__, kind, calls)
     assert least < first.share <= (0.92 if make is sleeps else 1)
     assert first.code == first.context[first.line - first.context_from].strip()
+
+
+def count_of(tables):
+    table = tables.pop()
+    return len(table)
+
+
+def frees_in_a_helper(tables):
+    count = count_of(tables)  # helper
+    return abs(count)
+
+
+def frees_in_a_comprehension(tables):
+    counts = [0 for _ in [tables.pop()]]  # comprehension
+    return sum(counts)
+
+
+def frees_beneath_c(tables):
+    count = max([tables], key=count_of)
+    return list(count)
+
+
+@pytest.mark.parametrize(
+    ("load", "mark"),
+    [(frees_in_a_helper, "helper"), (frees_in_a_comprehension, "comprehension"), (frees_beneath_c, None)],
+)
+def test_freeing_a_frames_objects_is_charged_to_the_line_that_called_it(load, mark):
+    """Its samples land on the next line, except after a call into C, which hands over the GIL itself."""
+    tables = [[[] for _ in range(300_000)]]
+    trace = SkidTrace.start()
+    load(tables)
+    moved = [(skid.line, skid.landing_line) for skid in trace.stop() if skid.share > 0.5]
+    assert moved == ([(marked(mark), marked(mark) + 1)] if mark else [])
 
 
 def test_a_collate_function_and_a_sampler_are_loading_too():

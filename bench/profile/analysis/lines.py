@@ -1,6 +1,6 @@
 """From the sampled stacks to a loader's slow lines and stages, the step's lines, and the loop's functions."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -77,11 +77,8 @@ def _without_skid(seconds: Seconds, traces: Sequence[Sequence[Skid]]) -> Seconds
     """Gives an operator back the samples that landed after it, if most traced batches showed it."""
     shares = defaultdict(list)
     for trace in traces:
-        in_trace: Counter[Skid] = Counter()
         for skid in map(Skid._make, trace):
-            in_trace[skid._replace(share=0)] += skid.share  # type: ignore[assignment]
-        for skid, share in in_trace.items():
-            shares[skid].append(share)
+            shares[skid._replace(share=0)].append(skid.share)
     cpu_s = sum(spent for site, spent in seconds.items() if site.kind == Kind.CPU)
     for skid, seen in shares.items():
         operator = Site(Role.FETCH, "", skid.file, skid.line, skid.function)

@@ -30,7 +30,7 @@ class SkidTrace:
         self._in_a_row = 0
         self._operator: Frame | None = None  # that has been running since the last event
         self._pending: list[tuple[Frame, float]] = []  # slow ones since the last place at which a sample could land
-        self._seconds: dict[tuple[Frame, _Line], float] = defaultdict(float)
+        self._seconds: dict[tuple[_Line, str, _Line], float] = defaultdict(float)
 
     @classmethod
     def start(cls) -> "SkidTrace | None":
@@ -46,9 +46,9 @@ class SkidTrace:
             sys.settrace(None)
         self._land(None)
         return [
-            Skid(*_line(frame), frame.function.name, *landing, seconds / self._total_s)
-            for (frame, landing), seconds in self._seconds.items()
-            if seconds > 0.02 * self._total_s and _line(frame) != landing
+            Skid(*line, function, *landing, seconds / self._total_s)
+            for (line, function, landing), seconds in self._seconds.items()
+            if seconds > 0.02 * self._total_s and line != landing
         ]
 
     def _event(self, frame: FrameType, event: str, _: object) -> Any:
@@ -65,6 +65,8 @@ class SkidTrace:
             frame.f_trace_opcodes, frame.f_trace_lines = function.is_users, not function.is_users
             if self._pending:
                 self._land(_own_caller(frame))
+        elif event == "return":  # which then frees the frame's objects
+            self._operator = _direct_call(frame)
         elif event == "opcode":
             here = Frame(function, frame.f_lasti)
             if self._in_a_row > _MOST_IN_A_ROW:
@@ -79,11 +81,20 @@ class SkidTrace:
     def _land(self, place: Frame | None) -> None:
         while self._pending:
             operator, seconds = self._pending.pop()
-            self._seconds[operator, _line(place) if place else ("", 0)] += seconds
+            self._seconds[_line(operator), operator.function.name, _line(place) if place else ("", 0)] += seconds
 
 
 def _line(frame: Frame) -> _Line:
     return os.path.abspath(frame.function.file), frame.line  # noqa: PTH100
+
+
+def _direct_call(frame: FrameType) -> Frame | None:
+    """The user's call of this frame, unless C code stands between them: after that, Python hands over the GIL."""
+    if not (frame.f_back and frame.f_back.f_trace_opcodes):
+        return None
+    call, name = Frame(stacks.function_of(frame.f_back), frame.f_back.f_lasti), frame.f_code.co_name
+    is_direct = name.endswith("comp>") or call.callee.rpartition(".")[2] == name
+    return call if is_direct and call.opname == "CALL" else None
 
 
 def _own_caller(frame: FrameType) -> Frame | None:
