@@ -93,7 +93,7 @@ def test_a_first_epoch_without_waits_promises_no_more_than_it_shows(clock, batch
 def test_waiting_at_the_start_of_short_epochs():
     loader = DataLoader(Slow(3, 0.1), num_workers=3, persistent_workers=True)
     profile = profile_of(loader, 0.01, epochs=4)
-    assert "Workers do not prefetch across epochs" in "".join(answer.lines(profile))
+    assert "Workers do not prefetch across epochs" in answer.lines(profile)[3]
     assert "too_few_workers" not in codes(profile)
 
 
