@@ -113,10 +113,8 @@ def _memory_cache(ranks: AllRanks, _: Profile) -> _Texts:
 
 def _unequal_batches(ranks: AllRanks, _: Profile) -> _Texts:
     # A rank that goes beyond another's last batch hangs in that step, so only a lower bound of its length may be known.
-    totals = {each.facts.rank: each.recording.totals for each in ranks}
-    lengths = {each.facts.rank: each.facts.epoch_batches for each in ranks if each.facts.epoch_batches}
-    lengths |= {rank: its.first_epoch_batches for rank, its in totals.items() if its.first_epoch_ended}
-    reached = {rank: its.first_epoch_batches for rank, its in totals.items()} | lengths
+    lengths = {each.facts.rank: each.epoch_batches for each in ranks if each.epoch_batches}
+    reached = {each.facts.rank: each.recording.totals.first_epoch_batches for each in ranks} | lengths
     if lengths and ranks[0].loader.is_training:
         shortest, longest = min(lengths, key=lengths.__getitem__), max(reached, key=reached.__getitem__)
         if reached[longest] > lengths[shortest]:
