@@ -174,6 +174,21 @@ def memory_by_kind(pid: int) -> dict[str, float]:
     return {}
 
 
+def private_mb(process: psutil.Process) -> float:
+    """The memory that is this process's alone, and no file's. 0 if it has ended.
+
+    What it has read of a mapped file would look like a leak. Linux's totals count that as private, and as dirty too
+    while the file is new or in /dev/shm, so each mapping is capped by its anonymous pages. psutil takes twice as long.
+    """
+    with suppress(OSError):
+        maps = Path(f"/proc/{process.pid}/smaps").read_bytes()
+        sizes = re.findall(rb"Private_Dirty: +(\d+)[^A]+Anonymous: +(\d+)", maps)
+        return sum(min(int(private), int(anonymous)) for private, anonymous in sizes) * 1024 / 1e6
+    with suppress(psutil.Error):  # not Linux
+        return float(process.memory_full_info().uss / 1e6)
+    return 0.0
+
+
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     """Of these processes, and of the children that they have already waited for."""
     return sum((own_cpu_seconds(process.pid) or 0) + waited_for_cpu_seconds(process.pid) for process in processes)

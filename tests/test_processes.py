@@ -60,3 +60,31 @@ def test_a_free_port_goes_to_nobody_else_before_its_server_starts():
             assert other.getsockname()[1] not in ports
     for port in ports:
         socket.create_server(("127.0.0.1", port)).close()
+
+
+READER = """
+import mmap, os, sys, tempfile
+file = tempfile.TemporaryFile(dir=sys.argv[1])
+file.write(b"x" * 20_000_000)
+file.flush()
+mapped = mmap.mmap(file.fileno(), 0, getattr(mmap, sys.argv[2]))
+input("\\n")
+mapped[::4096]
+input("\\n")
+kept = b"x" * 30_000_000
+input("\\n")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells a file's pages from the others")
+@pytest.mark.parametrize("mapping", ["MAP_SHARED", "MAP_PRIVATE"])
+@pytest.mark.parametrize("folder", [".", "/dev/shm"])
+def test_private_memory_counts_the_heap_and_no_mapped_file(tmp_path, folder, mapping):
+    command, readings = [sys.executable, "-c", READER, folder, mapping], []
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path, bufsize=0) as reader:
+        process = psutil.Process(reader.pid)
+        while reader.stdout.readline():
+            readings.append(processes.private_mb(process))
+            reader.stdin.write(b"\n")
+    assert [mb - readings[0] for mb in readings] == pytest.approx([0, 0, 30], abs=3)
+    assert processes.private_mb(process) == 0

@@ -1,5 +1,6 @@
 """Each fault is planted and found, and its cure leaves no finding."""
 
+import gc
 import random
 import resource
 import time
@@ -156,6 +157,9 @@ def eager_monitor(monkeypatch):
     monkeypatch.setattr("loaderbench.profile.session.collector._SOONEST_S", 0)
     monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_AT_FIRST", 1e9)
     monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_LATER", 1e9)
+    gc.disable()  # a collection would write to all that earlier tests left, and so unshare it
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize("container", [list, np.array])
@@ -171,15 +175,15 @@ def test_memory_that_grows_as_workers_touch_a_list(eager_monitor, container):
 
 
 def test_reading_a_mapped_file_is_not_memory_growth(eager_monitor, tmp_path):
-    with (tmp_path / "tokens").open("wb") as file:
-        file.truncate(12 * 2**23)
-    rows = np.memmap(tmp_path / "tokens", mode="r", shape=(12, 2**23))
+    np.ones((12, 2**24), np.uint8).tofile(tmp_path / "tokens")
+    rows = np.memmap(tmp_path / "tokens", mode="r", shape=(12, 2**24))
     with recording() as session:
         for _ in DataLoader(range(12), None, collate_fn=lambda row: rows[row, ::4096].max(), num_workers=1):
             session.update()
         (worker,) = summarise(session).loaders[0].workers
+    (tmp_path / "tokens").unlink()
     assert len(worker.memory_mb) >= 10
-    assert worker.growth_mb == 0
+    assert worker.growth_mb < 60  # the file would add 150; each page that this process writes becomes the worker's own
 
 
 def test_open_files_and_shared_memory_near_their_limits(monkeypatch):

@@ -387,7 +387,7 @@ class ResourceMonitor:
             for worker, times in recording.load_times().items():
                 for process in processes.find({times.pid} - ranks):
                     workers.add(process)
-                    if mb := _private_mb(process):
+                    if mb := processes.private_mb(process):
                         self.memory[recording.key][worker].add(process.pid, now - self._began, mb)
         return workers
 
@@ -421,12 +421,3 @@ class ResourceMonitor:
             _, others, idles = zip(*self._shares, strict=True)
             self.resources.others_share, self.resources.idle_share = statistics.median(others), statistics.median(idles)
         self._last_host = cores, own_s
-
-
-def _private_mb(process: psutil.Process) -> float:
-    """0 if it has ended. USS would also count what a worker has read of a mapped file, which would look like a leak."""
-    if kinds := processes.memory_by_kind(process.pid):
-        return kinds["Private_Dirty"]
-    with suppress(psutil.Error):  # not Linux
-        return float(process.memory_full_info().uss / 1e6)
-    return 0.0
