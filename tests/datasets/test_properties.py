@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from loaderbench.datasets.sources.splits import is_split
@@ -34,6 +34,7 @@ def test_a_folder_gives_each_image_once_with_its_class(tmp_path_factory, places)
 
 @seeded
 @given(st.lists(st.lists(coordinates, min_size=4, max_size=4), max_size=6))
+@example([[-2e9, 0, 3e9, 10]])
 def test_a_box_is_kept_as_far_as_it_lies_in_its_image(tmp_path_factory, boxes):
     root = tmp_path_factory.mktemp("coco")
     write(root / "set" / "0.jpg", PICTURES[0])

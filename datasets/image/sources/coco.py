@@ -311,14 +311,16 @@ def _index(document: dict[str, Any], name: str, skip_bad: bool) -> CocoIndex:
 
     table = np.frombuffer(rows).reshape(-1, 7)
     table = table[np.argsort(table[:, 0], kind="stable")]
-    corner, extent = table[:, 3:5].clip(-FAR, FAR), table[:, 5:].clip(-FAR, FAR)
+    corner, extent = table[:, 3:5], table[:, 5:]
+    with np.errstate(over="ignore"):
+        corners = np.hstack([corner, corner + extent]).clip(-FAR, FAR)
     return CocoIndex(
         classes=list(classes),
         file_names=[file_name.replace("\\", "/") for file_name in images.values()],
         notes=[f"Skipped {skipped:,} of the annotations in {name}, which are broken."] if skipped else [],
         sizes=np.array([[_side(image.get(side)) for side in ("width", "height")] for image in document["images"]]),
         box_starts=np.searchsorted(table[:, 0], np.arange(len(images) + 1)),
-        boxes=np.hstack([corner, corner + extent]).astype(np.float32),
+        boxes=corners.astype(np.float32),
         labels=table[:, 1].astype(np.int64),
         is_crowd=table[:, 2].astype(np.bool_),
     )
