@@ -145,7 +145,7 @@ class Watchdog:
         elif now - self._last_progress > request.timeout_s:
             size = _size(request.watched) if request.watched else 0
             if size == self._last_size:
-                return _timeout(request, self._ranks)
+                return _timeout(request, self._ranks, self._scratch / LOG)
             self._last_progress, self._last_size = now, size
         return None
 
@@ -185,9 +185,12 @@ def _lost_worker(workers: list[int]) -> Outcome | None:
     return next((of_exit("A worker", -number) for number in signals if number and number in _FATAL), None)
 
 
-def _timeout(request: Request, running: dict[int, int]) -> Outcome:
+def _timeout(request: Request, running: dict[int, int], log: Path) -> Outcome:
     for pid in running:  # each writes its stacks to the log: in turn, or their lines would mingle
+        before, deadline = _tail(log), time.monotonic() + _STALL_S
         processes.send(signal.SIGUSR1, [pid])
+        while _tail(log) == before and time.monotonic() < deadline:  # on a busy host, it first waits for a core
+            time.sleep(_POLL_S)
         time.sleep(0.1)
     message = (
         f"No progress for {request.timeout_s:g} s; the log shows where it stood. If it is only slow, raise timeout_s."
