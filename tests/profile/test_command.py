@@ -7,9 +7,12 @@ import re
 import signal
 import sys
 import tempfile
+import time
 import venv
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import psutil
 import pytest
 
 from commands import eventually, is_running, loaderbench, start
@@ -96,8 +99,9 @@ def test_every_signal_that_the_job_handles_reaches_it_once(tmp_path):
     numbers = [int(getattr(signal, name)) for name in names]
     text = f"""
 for number in {numbers}:
-    signal.signal(number, lambda number, _: print(number, flush=True))
-train(10**6, lambda step: print("ready", flush=True) if step == 5 else os.path.exists("end") and sys.exit(3))
+    signal.signal(number, lambda number, _: say(number))
+say = lambda word: os.write(1, f"{{word}}\\n".encode())  # a handler may not enter `print` again
+train(10**6, lambda step: say("ready") if step == 5 else os.path.exists("end") and sys.exit(3))
 """
     process = start(f"profile --out out -- {' '.join(script(text, tmp_path))}", tmp_path)
     assert process.stdout.readline() == "ready\n"
@@ -134,6 +138,17 @@ def test_the_race_tells_its_progress_and_ctrl_c_keeps_what_it_has_measured(tmp_p
     assert not list((tmp_path / "tmp").iterdir())
 
 
+@contextmanager
+def late_probe(process):
+    """The process that tells a signal to the group from one to loaderbench waits for a core."""
+    (probe,) = (child for child in psutil.Process(process.pid).children() if child.cmdline()[0] == "/bin/sh")
+    probe.suspend()
+    eventually(lambda: probe.status() == psutil.STATUS_STOPPED)
+    yield
+    time.sleep(0.6)
+    probe.resume()
+
+
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
 def test_a_signal_reaches_the_script_once_and_the_answer_still_comes(tmp_path, send, number):
     text = f"""
@@ -149,7 +164,8 @@ train(100_000, each)
 """
     process = start(f"profile --out out -- {' '.join(script(text, tmp_path))} --debug", tmp_path)
     eventually((tmp_path / "ready").exists)
-    send(process.pid, number)
+    with late_probe(process) if send is os.killpg else nullcontext():
+        send(process.pid, number)
     _, err = process.communicate(timeout=300)
     assert (process.returncode, len(err.strip().splitlines())) == (41, 5), err
     assert json.loads((tmp_path / "out" / "profile.json").read_text())["command"].endswith("train.py")

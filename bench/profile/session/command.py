@@ -1,6 +1,7 @@
 """Runs the user's command with the recorder on its PYTHONPATH. It keeps the terminal, and gets each signal once."""
 
 import os
+import select
 import signal
 import subprocess
 import time
@@ -19,6 +20,7 @@ _NOT_FORWARDED = {"SIGKILL", "SIGSTOP", "SIGCHLD", "SIGTTIN", "SIGTTOU", "SIGSEG
 _FORWARDED = signal.valid_signals() - {getattr(signal, name) for name in _NOT_FORWARDED}
 _TERMINATING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _NOT_FATAL = (signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGWINCH)
+_ANSWER_S = 10
 _SCRIPTS = (".py", ".sh", ".ipynb")
 _INJECTED = Path(__file__).parents[1] / "inject"
 
@@ -88,10 +90,9 @@ class Command:
 
     def _forward_signals(self) -> None:
         """Not those sent to the whole group: the command has had them, and a second would interrupt its clean-up."""
-        with suppress(subprocess.TimeoutExpired):
-            self._probe.wait(0.2)
+        is_for_group = _has_died(self._probe)
         numbers = [self._signals.pop(0) for _ in range(len(self._signals))]  # schedulers send several at once
-        if is_for_group := self._probe.returncode is not None:
+        if is_for_group:
             self._probe.communicate()
             self._probe = _start_probe()
         self.interruptions += [number for number in numbers if number in _TERMINATING]
@@ -106,8 +107,21 @@ class Command:
 
 def _start_probe() -> subprocess.Popen[bytes]:
     """An idle process that dies of any signal to our group. A handler cannot tell those from signals to us alone."""
-    script = f"ulimit -c 0; trap exit {' '.join(str(int(number)) for number in _NOT_FATAL)}; read line"
-    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE)
+    script = (
+        f"ulimit -c 0; trap exit {' '.join(str(int(number)) for number in _NOT_FATAL)}; while read line; do echo; done"
+    )
+    return subprocess.Popen(["/bin/sh", "-c", script], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _has_died(probe: subprocess.Popen[bytes]) -> bool:
+    """On a busy host dying takes a while, but a probe that has had a signal never answers."""
+    assert probe.stdin
+    assert probe.stdout
+    with suppress(subprocess.TimeoutExpired):  # a scheduler signals one process after another
+        probe.wait(0.2)
+    with suppress(BrokenPipeError):
+        probe.stdin.write(b"\n")
+    return bool(select.select([probe.stdout], [], [], _ANSWER_S)[0]) and not probe.stdout.read(1)
 
 
 @contextmanager
