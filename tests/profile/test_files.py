@@ -188,7 +188,7 @@ train(1000, each)
         "pool.submit(save)",
         "threading.Thread(target=save, args=[threading.Event().wait]).start()",
         "multiprocessing.get_context('fork').Process(target=save).start()",
-        "subprocess.Popen(['sh', '-c', '(printf 1; sleep 1; printf 2) > a; sleep 1; printf 12 > b'])",
+        "subprocess.Popen(['sh', '-c', 'sleep 0.4; printf 12 > a; (printf 1; sleep 3; printf 2) > b'])",
     ],
 )
 def test_a_save_that_is_under_way_elsewhere_finishes(profiled, start):
@@ -204,6 +204,14 @@ train(1000, lambda step: step == 9 and {start})
 """
     done = profiled("--steps 10", *script(text))
     assert (Path("a").read_text(), Path("b").read_text(), done.problems) == ("12", "12", [])
+
+
+def test_a_program_that_only_shares_the_jobs_log_is_not_saving(profiled, monkeypatch):
+    monkeypatch.setitem(shutdown._QUIET_S, Activity.SAVING, 60)
+    monkeypatch.setitem(shutdown._QUIET_S, Activity.BUSY, 0)
+    text = "train(1000, lambda step: step == 5 and subprocess.Popen(['sh', '-c', 'sleep 30; touch waited']))"
+    done = profiled("--steps 10", "sh", "-c", f"{' '.join(script(text))} > log 2>&1")
+    assert (done.loaders[0]["batches"], Path("waited").exists()) == (10, False)
 
 
 def test_a_thread_that_saves_for_ever_is_stopped_between_two_files(profiled, monkeypatch):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from loaderbench import processes
 from loaderbench.profile.fields import useful_workers
 from loaderbench.profile.fixes.offer import Offer
 from loaderbench.profile.recorder import channel
@@ -150,7 +151,10 @@ class Shutdown:
         began_at = min((recording.began_at for recording in recordings), default=self._command.began_at)
         if process.create_time() < began_at - 1 or process.pid == self._command.pid:  # `create_time` may be 1 s off
             return Activity.IDLE
-        is_writing = any(file.mode in ("w", "r+") and file.fd > 2 for file in process.open_files())
+        # Its output may be a save too, as in `gzip -c model > model.gz`, unless it is the job's own log.
+        ranks = processes.find({recording.facts.pid for recording in recordings})
+        logs = {file.path for rank in ranks for file in rank.open_files() if file.fd <= 2}
+        is_writing = any(file.mode in ("w", "r+") and file.path not in logs for file in process.open_files())
         return Activity.SAVING if is_writing else Activity.BUSY
 
     def _record_stop(self) -> None:
