@@ -1,4 +1,6 @@
+import gc
 import json
+import math
 import shlex
 import time
 from types import SimpleNamespace
@@ -12,7 +14,22 @@ from profiling import Clock
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def no_collection():
+    """A collection writes to all that earlier tests left, and may wait for their workers to end."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def every_step_counts(monkeypatch):
+    """A test's stopwatch keeps a step in which the host stalled, so the meter must not leave it out as a one-off."""
+    monkeypatch.setattr("loaderbench.profile.session.collector._LEAST_S", math.inf)
+    monkeypatch.setattr("loaderbench.profile.session.collector._LEAST_PAUSE_S", math.inf)
+
+
+@pytest.fixture
+def clock(monkeypatch, no_collection):
     """For loaders without workers, whose times then come out exactly. Stacks cannot be sampled by this clock."""
     clock = Clock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)

@@ -1,6 +1,5 @@
 """Each fault is planted and found, and its cure leaves no finding."""
 
-import gc
 import random
 import resource
 import time
@@ -152,14 +151,11 @@ class Paths:
 
 
 @pytest.fixture
-def eager_monitor(monkeypatch):
+def eager_monitor(monkeypatch, no_collection):
     """Each update of the session reads the workers' memory."""
     monkeypatch.setattr("loaderbench.profile.session.collector._SOONEST_S", 0)
     monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_AT_FIRST", 1e9)
     monkeypatch.setattr("loaderbench.profile.session.collector._SHARE_LATER", 1e9)
-    gc.disable()  # a collection would write to all that earlier tests left, and so unshare it
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("container", [list, np.array])

@@ -98,7 +98,7 @@ def generated():
         "a generator",
     ],
 )
-def test_the_wait_is_the_loops(make, function, is_sampled):
+def test_the_wait_is_the_loops(make, function, is_sampled, every_step_counts):
     """A busy machine moves the true share, so the loop keeps a stopwatch."""
     steps = []
 
@@ -131,9 +131,10 @@ def test_the_wait_is_the_loops(make, function, is_sampled):
 @pytest.mark.parametrize("epochs", [0, 1])
 def test_a_loader_that_the_script_drops_is_freed_at_once(make, epochs):
     """Or its workers would stay, and collecting it later would stop some thread for 5 s."""
-    with recording():
+    with recording() as session:
         loader = make()
         train(loader, epochs=epochs)
+        session.recorder.flush()  # a sample that is under way holds the frames for a moment
         alive = weakref.ref(loader)
         del loader
         assert alive() is None

@@ -60,7 +60,7 @@ def test_a_seeded_script_has_the_same_losses_bit_for_bit_with_forked_spawned_and
 
 
 @pytest.mark.slow
-def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch):
+def test_torchrun_with_a_slow_rank(profiled, short_race, monkeypatch, every_step_counts):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     address = "--master-addr", "127.0.0.1", "--master-port", free_port()
     torchrun = Path(sys.executable).with_name("torchrun")
@@ -170,7 +170,7 @@ def test_try_comes_before_the_first_checkpoint_and_names_the_line(profiled, shor
     Path("model").write_text("trained for a week")
     done = profiled("--try", sys.executable, SCRIPTS / "slow_storage.py")
     assert (done.status, done.bottleneck, done.loaders[0]["batches"]) == (0, "loader", 20)
-    assert done.race["step_ms"] >= 10
+    assert done.race["step_ms"] >= 7  # it sleeps for 10, and time without a core is taken off
     assert f"At {SCRIPTS}/slow_storage.py:13, set num_workers=4: training runs " in "\n".join(done.answer)
     assert Path("model").read_text() == "trained for a week"
 

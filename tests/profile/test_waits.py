@@ -44,7 +44,7 @@ def test_known_waits_without_workers(clock, share):
 
 
 @pytest.mark.parametrize("share", SHARES)
-def test_known_waits_with_two_workers(share, monkeypatch):
+def test_known_waits_with_two_workers(share, monkeypatch, every_step_counts):
     """A busy machine moves the true share, so it is taken by two stopwatches: inside the recorder's and around it."""
     kind, inside, asked, arrived = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, [], [], []
     next_data = kind._next_data

@@ -17,22 +17,23 @@ from loaderbench.timing.protocols import Method, guessed_queue
 from own_code import Batches
 from simulated_ranks import on_ranks
 
-STRAGGLING = Choice("emulated", {"step_ms": 2, "stragglers": 0.3, "slowdown": 10})
+STRAGGLING = {"step_ms": 2, "stragglers": 0.3, "slowdown": 10}
 
 
 @pytest.fixture
 def aggregator_of(monkeypatch):
     here = threading.local()
+    time = SimpleNamespace(sleep=lambda s: here.comm.sleep(s), monotonic=lambda: here.comm.clock())
     for module in ("models.steps", "ranks.barrier"):
-        monkeypatch.setattr(f"loaderbench.{module}.time", SimpleNamespace(sleep=lambda s: here.comm.sleep(s)))
+        monkeypatch.setattr(f"loaderbench.{module}.time", time)
 
-    def aggregator(barrier, batches, **method):
+    def aggregator(barrier, batches, overlap=False, **method):
         store = HashStore()
 
         def run(comm):
             here.comm, spec = comm, ModelSpec(batch_size=4, workers=0, rank=comm.rank, world_size=3)
             staleness = StalenessBarrier(barrier, store, comm.rank, 3, 0)
-            step = build_consumer(STRAGGLING, spec, 1).step
+            step = build_consumer(Choice("emulated", STRAGGLING | {"overlap": overlap}), spec, 1).step
             loop = Loop(Batches(spec, batches), step, BatchReader(), comm, staleness=staleness, clock=comm.clock)
             return loop.epochs, Method(queue=guessed_queue(), **method).run(loop)
 
@@ -49,6 +50,14 @@ def test_a_looser_barrier_means_more_spread_and_less_waiting(aggregator_of):
     )
     assert bsp["step_spread"] <= 1 < ssp["step_spread"] <= 4 + 1 < asp["step_spread"]
     assert bsp["barrier_wait_ms"] > ssp["barrier_wait_ms"] > asp["barrier_wait_ms"] == 0
+
+
+def test_a_step_that_overlaps_the_loading_adds_at_most_one_step_to_the_spread(aggregator_of):
+    bsp, ssp = (
+        aggregator_of(Barrier.named(name), 30, overlap=True, protocol="epochs", epochs=1).barrier_figures()
+        for name in ("bsp", "ssp")
+    )
+    assert bsp["step_spread"] <= 2 < ssp["step_spread"] <= 5
 
 
 @pytest.mark.parametrize(("batches", "length"), [(10**9, math.inf), (300, 300)], ids=["endless", "ends in the window"])

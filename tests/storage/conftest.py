@@ -13,7 +13,8 @@ from loaderbench.storage.stores import Stores
 @pytest.fixture(autouse=True)
 def no_credentials(tmp_path):
     """Whoever runs the tests, their keys and profiles stay out of them."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "LOADERBENCH_"))}
+    keys = "AWS_", *secrets.VARIABLES.values()
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(keys)}
     kept |= {"AWS_CONFIG_FILE": str(tmp_path / "aws-config"), "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "aws-keys")}
     with mock.patch.dict(os.environ, kept, clear=True, AWS_EC2_METADATA_DISABLED="true", BOTO_CONFIG=os.devnull):
         yield

@@ -55,7 +55,8 @@ def test_cold_data_really_comes_from_the_disk(stores, folder):
     with stores.link(cold, folder, stores.place(cold, folder)) as link:
         start = time.monotonic()
         size = sum(len(path.read_bytes()) for path in folder.rglob("*.bin"))
-        time.sleep(0.3)
+        if link.disk:
+            link.disk.close()  # takes a last reading
         fetched = link.fetched(start, time.monotonic())
     if fetched is None:
         pytest.skip("No single block device holds the temporary folder")

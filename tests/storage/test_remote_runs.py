@@ -12,11 +12,12 @@ import psutil
 import pytest
 
 from loaderbench.results.folder import ResultFolder
+from loaderbench.storage.link import CACHE_TOLERANCE
 from storing import closed_port, front, survivors
 
 SAMPLES = 48
 TINY = [f"dataset.samples={SAMPLES}", "dataset.image_size=32", "batch_size=4", "workers=1", "gpus=0", "repeats=1"]
-SLOW_LINK = ["storage=minio", "network=custom", "network.rtt_ms=40"]
+SLOW_LINK = ["storage=minio", "network=custom", "network.rtt_ms=100"]
 
 
 @contextmanager
@@ -46,14 +47,15 @@ def holders_of(secret, tmp_path):
 
 
 def mid_epoch(process):
-    """The sweep's descendants, once a trial is reading through the proxy."""
+    """The sweep's descendants and their names, once a trial is reading through the proxy."""
     while process.poll() is None:
         with suppress(psutil.Error):
             family = psutil.Process(process.pid).children(recursive=True)
             proxies = [child for child in family if any(word.endswith("relay.py") for word in child.cmdline())]
             if any(socket.raddr for proxy in proxies for socket in proxy.net_connections()):
+                names = {child: child.name() for child in family}
                 time.sleep(0.4)
-                return family
+                return names
         time.sleep(0.05)
     pytest.fail("The sweep ended before any trial read from storage")
 
@@ -107,7 +109,7 @@ def test_a_store_that_cannot_be_used_makes_rows_with_the_cause(theirs, bucket, t
 @pytest.mark.slow
 def test_a_server_that_dies_mid_epoch_fails_that_trial_alone(minio, tmp_path):
     with sweep(tmp_path, *SLOW_LINK, "cache=cold", "repeats=2") as process:
-        (server,) = [child for child in mid_epoch(process) if child.name() == "minio"]
+        (server,) = [child for child, name in mid_epoch(process).items() if name == "minio"]
         secret = server.environ()["MINIO_ROOT_PASSWORD"]
         server.kill()
         failed, after = rows_of(process, tmp_path, status=1)
@@ -116,14 +118,14 @@ def test_a_server_that_dies_mid_epoch_fails_that_trial_alone(minio, tmp_path):
     assert "samples_per_s" not in failed
     assert (after["status"], after["samples"], after["requests"]) == ("ok", SAMPLES, SAMPLES)
     assert after["transferred_mb"] > after["needed_mb"]
-    assert after["rtt_ms"] >= 40
-    assert after["cached_share"] == 0 or "despite cache=cold" in after["warnings"]  # as on a tmpfs
+    assert after["rtt_ms"] >= 100
+    assert after["cached_share"] <= CACHE_TOLERANCE or "despite cache=cold" in after["warnings"]  # as on a tmpfs
     assert holders_of(secret, tmp_path) == []
 
 
 def test_no_server_outlives_kill_9_of_the_sweep(minio, tmp_path):
     with sweep(tmp_path, *SLOW_LINK) as process:
         family = mid_epoch(process)
-        assert "minio" in [child.name() for child in family]
+        assert "minio" in family.values()
         process.kill()
-    assert survivors(family, seconds=30) == []
+    assert survivors(list(family), seconds=30) == []

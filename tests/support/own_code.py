@@ -59,7 +59,17 @@ def hangs(spec):
     note_pid(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
     note_pid(os.getpid())
     note_pid(os.getppid())
-    return Batches(spec, before=lambda index: time.sleep(600))
+    return Batches(spec, before=lambda index: sleep_and_answer_late())
+
+
+def sleep_and_answer_late():
+    """As on a busy host, the request for its stacks takes a while to act."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    while not signal.sigpending():
+        time.sleep(0.05)
+    time.sleep(0.3)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+    time.sleep(600)
 
 
 def hangs_on_request(spec):
@@ -199,17 +209,16 @@ def sleeps(spec):
     return Batches(spec, 10**9, lambda index: time.sleep(0.01))
 
 
+def sleeps_long(spec):
+    return Batches(spec, 10**9, lambda index: time.sleep(0.1))
+
+
 def repeats_a_batch(spec):
     return (batch for batch in computes(spec) for _ in range(2))
 
 
 def spins_for_ever(spec):
     return Batches(spec, 10**9, lambda index: sum(range(50_000 if index < 100 else 10**13)))
-
-
-def stalls_later(spec):
-    """Ten times as fast as `sleeps` in a short window, and a tenth of that in the long run."""
-    return Batches(spec, 10**9, lambda index: time.sleep(0.001 if index < 300 else 0.3))
 
 
 def short_and_unsized(spec):

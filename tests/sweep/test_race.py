@@ -6,6 +6,7 @@ from loaderbench.config.groups import Groups
 from loaderbench.errors import UsageError
 from loaderbench.sweep.plan import _queue, sized_for_windows, trial_of
 
+EXACT = OWN_CODE.with_name("simulated_speeds.py")
 BRIEF = "gpus=0 batch_size=2 protocol.seconds=0.1 out=out"
 
 
@@ -15,14 +16,15 @@ def names(rows):
 
 @pytest.mark.slow
 def test_the_long_run_unseats_a_leader_that_stalls_and_stays_out_of_the_trials(command, tmp_path):
-    keys = f"run -m {own('stalls_later')},{OWN_CODE}:sleeps {BRIEF} repeats=3 protocol.confirm_s=4"
+    loaders = f"loader=custom loader.factory={EXACT}:stalls_later,{EXACT}:steady"
+    keys = f"run -m {loaders} {BRIEF} repeats=3 protocol.confirm_s=4"
     done = command(keys)
     trials, ranked, long_runs = (
         rows_of(tmp_path / "out", f"{name}.csv") for name in ("trials", "ranking", "long_runs")
     )
-    assert sorted(names(trials)) == ["sleeps"] * 3 + ["stalls_later"] * 3
-    assert sorted(names(long_runs)) == ["sleeps", "stalls_later"]
-    assert names(row for row in trials if row["config_id"] == ranked[0]["config_id"]) == ["sleeps"] * 3
+    assert sorted(names(trials)) == ["stalls_later"] * 3 + ["steady"] * 3
+    assert sorted(names(long_runs)) == ["stalls_later", "steady"]
+    assert names(row for row in trials if row["config_id"] == ranked[0]["config_id"]) == ["steady"] * 3
     assert "windows missed" in " ".join(done.stdout.split())
 
     assert command(keys).stdout == done.stdout
@@ -122,8 +124,9 @@ def test_otherwise_its_size_is_left_alone(keys):
 
 @pytest.mark.parametrize("loader", ["endless", "longer_than_it_says"])
 @pytest.mark.slow
-def test_an_endless_loader_has_a_steady_speed_and_no_epochs(command, tmp_path, loader):
-    keys = f"{own(loader)} gpus=0 batch_size=2 repeats=1 timeout_s=1"
+def test_an_endless_loader_has_a_steady_speed_and_no_epochs(command, tmp_path, monkeypatch, loader):
+    monkeypatch.setattr("loaderbench.sweep.runner._EPOCH_TIMEOUTS", 0.05)
+    keys = f"{own(loader)} gpus=0 batch_size=2 repeats=1 timeout_s=60"
     assert command(f"run {keys} protocol.seconds=0.1 out=steady").returncode == 0
     assert rows_of(tmp_path / "steady")[0]["timed_as"] == "steady"
     for way in ("run protocol=epochs", "verify") if loader != "endless" else ("verify",):

@@ -123,7 +123,7 @@ def test_a_thread_that_lives_for_part_of_an_epoch_keeps_its_time():
     receiver = threading.Thread(target=lambda: (burn(0.05), burnt.set(), leave.wait()))
     receiver.start()
     burnt.wait()
-    meter.read_at_arrival(1.0, 0, 0)
+    meter.read_at_arrival(1000.0, 0, 0)
     leave.set()
     receiver.join()
-    assert meter.read_at_arrival(1.1, 1, 0).by_thread[receiver.native_id] >= 0.05
+    assert meter.read_at_arrival(1000.1, 1, 0).by_thread[receiver.native_id] >= 0.05

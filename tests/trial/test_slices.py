@@ -30,7 +30,9 @@ def test_candidates_that_compute_take_turns_each_on_its_own_clock(command, tmp_p
 
 
 def test_one_that_sleeps_would_gain_while_frozen_so_it_runs_in_one_piece(command, tmp_path):
-    assert by_loader(one_round(command, tmp_path, "computes", "sleeps"), "sliced")["sleeps"].lower() == "false"
+    assert (
+        by_loader(one_round(command, tmp_path, "computes", "sleeps_long"), "sliced")["sleeps_long"].lower() == "false"
+    )
 
 
 @pytest.mark.parametrize("keys", ["slices=false", "model=emulated model.step_ms=1"])
