@@ -62,9 +62,13 @@ def test_set_epoch_never_called(clock, cure):
         assert ("set_epoch" in codes(summarise(session))) == (cure is None)
 
 
+def start_slowly(_):
+    time.sleep(0.3)
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_that_start_anew(persistent):
-    slowly = {"worker_init_fn": lambda _: time.sleep(0.3), "persistent_workers": persistent}
+    slowly = {"worker_init_fn": start_slowly, "persistent_workers": persistent}
     profile = profile_of(DataLoader(Slow(4), num_workers=1, **slowly), epochs=2)
     assert ("workers_restarted" in codes(profile)) != persistent
     assert persistent or profile.loaders[0].epoch_start_s >= 0.3
@@ -104,7 +108,7 @@ def test_persistent_workers_are_not_advised_for_a_dataset_that_is_told_its_epoch
 
     remedies = [
         next(each.remedy for each in profile_of(loader, epochs=2).findings if each.code == "workers_restarted")
-        for loader in (DataLoader(kind(4), num_workers=1) for kind in (Slow, Curriculum))
+        for loader in (DataLoader(kind(4), num_workers=1, worker_init_fn=start_slowly) for kind in (Slow, Curriculum))
     ]
     assert "changes the random stream" in remedies[0]
     assert "would miss the dataset's `set_epoch`" in remedies[1]

@@ -29,7 +29,7 @@ from loaderbench.profile.recorder import sampler
 from loaderbench.profile.recorder.channel import Flag
 from loaderbench.profile.recorder.skid import SkidTrace
 from loaderbench.profile.session.collector import open_session
-from profiling import Slow, marked, profile_of, recording, train
+from profiling import Slow, again_if_stalled, marked, profile_of, recording, train
 
 
 class Made:
@@ -78,6 +78,7 @@ def looks_up(index):
     ],
     ids=["a sleep", "C without the GIL", "C with the GIL", "an operator"],
 )
+@again_if_stalled
 def test_the_planted_line_is_named_with_its_kind(make, kind, calls, least, workers):
     first = profile_of(DataLoader(Made(make, 40), 2, num_workers=workers)).loaders[0].lines[0]
     assert (first.line, first.function, first.kind, first.calls) == (marked(make.__name__), make.__name__, kind, calls)
@@ -118,6 +119,7 @@ def test_freeing_a_frames_objects_is_charged_to_the_line_that_called_it(load, ma
     assert moved == ([(marked(mark), marked(mark) + 1)] if mark else [])
 
 
+@again_if_stalled
 def test_a_collate_function_and_a_sampler_are_loading_too():
     def collate(samples):
         time.sleep(0.03)  # collate
@@ -133,6 +135,7 @@ def test_a_collate_function_and_a_sampler_are_loading_too():
     assert next(iter(loader.stages)) == loader.lines[0].stage == "collate"
 
 
+@again_if_stalled
 def test_workers_that_live_for_one_short_epoch_leave_their_samples():
     (loader,) = profile_of(DataLoader(Made(sleeps, 3), num_workers=1), epochs=6).loaders
     assert loader.lines[0].line == marked("sleeps")

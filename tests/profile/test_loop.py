@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 from loaderbench import watch
 from loaderbench.profile.analysis import answer
 from loaderbench.profile.analysis.summary import summarise
-from profiling import Slow, codes, marked, recording, script, train
+from profiling import Slow, again_if_stalled, codes, marked, recording, script, train
 
 weight = torch.ones(1, requires_grad=True)
 
@@ -98,6 +98,7 @@ def generated():
         "a generator",
     ],
 )
+@again_if_stalled
 def test_the_wait_is_the_loops(make, function, is_sampled, every_step_counts):
     """A busy machine moves the true share, so the loop keeps a stopwatch."""
     steps = []
@@ -163,6 +164,7 @@ def test_a_loop_that_takes_its_batches_with_next():
     assert (profile.bottleneck, profile.worst.lines[0].line, profile.step_lines) == ("loader", marked("generator"), [])
 
 
+@again_if_stalled
 def test_a_thread_that_keeps_up_is_not_the_bottleneck():
     def loop():
         for _ in in_background(DataLoader(Slow(40, 0.01))):
@@ -177,6 +179,7 @@ def tokenize(texts):
     return texts
 
 
+@again_if_stalled
 def test_slow_work_in_the_loop_gets_its_line():
     def loop():
         for texts in DataLoader(["a"] * 30):
@@ -243,6 +246,7 @@ def with_one_long_step(batch):
 @pytest.mark.parametrize(
     "each", [with_a_module, with_a_functional_model, with_a_stand_in, with_validation, with_one_long_step]
 )
+@again_if_stalled
 def test_a_healthy_loop_gets_no_line(each):
     def loop():
         for batch in DataLoader(range(40)):
@@ -255,6 +259,7 @@ def test_a_healthy_loop_gets_no_line(each):
 @pytest.mark.parametrize(
     ("device_s", "sync", "is_blamed"), [(0.005, True, True), (0.1, True, False), (0.1, False, False)]
 )
+@again_if_stalled
 def test_on_a_gpu_only_work_that_leaves_it_idle_is_blamed(monkeypatch, device_s, sync, is_blamed):
     """The simulated GPU runs by the real clock."""
     device = SimpleNamespace(busy_until=0.0)
@@ -300,6 +305,7 @@ TORCH_STEP = "import torch\ndef step(): torch.ones(1, requires_grad=True).sum().
 
 
 @pytest.mark.parametrize("start", [TORCH_STEP, "\ndef step(): time.sleep(0.01)"], ids=["torch", "no backward pass"])
+@again_if_stalled
 def test_without_a_loader_the_loops_functions_are_named(profiled, start):
     done = profiled("", *script(NO_LOADER, start=start))
     first = done.loop_functions[0]

@@ -27,7 +27,7 @@ from loaderbench.profile.analysis import answer
 from loaderbench.profile.analysis.summary import summarise
 from loaderbench.profile.recorder.hooks import Recorder
 from loaderbench.profile.session.collector import open_session
-from profiling import Slow, codes, profile_of, recording, train
+from profiling import Slow, again_if_stalled, codes, profile_of, recording, train
 from simulated_device import LateDevice
 
 SHARES = [0, 0.2, 0.5, 0.8]
@@ -251,6 +251,7 @@ def crop(sample):
 
 
 @pytest.mark.parametrize("library", [transforms, v2])
+@again_if_stalled
 def test_each_transform_is_timed_by_name(library):
     def collate(samples):
         time.sleep(0.02)

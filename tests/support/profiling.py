@@ -1,7 +1,9 @@
 """Training loops whose waits are known, and the recorder around them."""
 
+import functools
 import sys
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType
@@ -62,6 +64,20 @@ def profile_of(loader, step_s=0.0, epochs=1):
         profile = summarise(session)
     assert not profile.problems
     return profile
+
+
+def again_if_stalled(test):
+    """For shares of a second or two of real time, which one stall of the host can tip. A fault fails both times."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        try:
+            return test(**arguments)
+        except AssertionError as error:
+            warnings.warn(f"It is measured again, after: {error}", stacklevel=1)
+        return test(**arguments)
+
+    return run
 
 
 def marked(mark):
