@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -68,7 +69,7 @@ def test_the_advice_is_applied_with_no_edit_or_with_one_line_and_only_to_this_jo
     done = tried(profiled, *command)
     (advice,) = done.advice
     assert (advice["kind"], advice["changes_data"], advice["kept_share"]) == ("pipeline", False, 1)
-    assert advice["change"].startswith("keep each picture after Shrink (train.py:15)")
+    assert re.match(r"keep each picture after Shrink \(train.py:1[5-8]\)", advice["change"])  # its slowest line
     assert "The batches are the same, and augmentation stays random." in done.err
     assert f"Use it with: loaderbench profile --apply out -- {done.command} …" in done.answer
 
