@@ -171,7 +171,7 @@ def _check_record(record: Any, trial_id: str) -> None:
     _expect("it", record, dict)
     row = _expect("row", record.get("row"), dict)
     for name, value in row.items():
-        if name in COLUMNS and value is not None:
+        if name in COLUMNS and value is not None and (name, type(value)) != ("seed", int):  # which may have any length
             _expect(name, value, COLUMNS[name])
     if lacking := [name for name in _IN_EVERY_ROW if row.get(name) in (None, "")]:
         raise ValueError(f"it has no {lacking[0]}")
@@ -181,6 +181,8 @@ def _check_record(record: Any, trial_id: str) -> None:
         raise ValueError(f"status is not one of {', '.join(STATUSES)}")
     if (row["command"], row["status"]) == ("run", "ok") and not 0 < (row.get("samples_per_s") or 0) < math.inf:
         raise ValueError("it is ok, but has no speed")
+    if row["ranks"] < 1:
+        raise ValueError(f"ranks cannot be {row['ranks']}")
     check_speeds(row)
     _check_machine(record.get("machine") or {})
     _expect("code", record.get("code") or {}, dict)

@@ -65,7 +65,8 @@ def load_results(path: str | os.PathLike[str]) -> "pd.DataFrame":
     columns = {}
     for name in columns_of(rows):
         values = [row.get(name) for row in rows]
-        columns[name] = pd.Series(values, dtype=_DTYPES[COLUMNS.get(name) or _kind_of(values)])
+        is_too_long = any(type(value) is int and abs(value) >= 2**63 for value in values)  # as a seed may be
+        columns[name] = pd.Series(values, dtype=_DTYPES[str if is_too_long else COLUMNS.get(name) or _kind_of(values)])
     return pd.DataFrame(columns)
 
 

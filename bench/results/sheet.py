@@ -91,6 +91,8 @@ def typed_rows(path: Path, sheet: Mapping[int, Mapping[str, str]]) -> list[dict[
             raise UsageError(
                 f"{path}, line {line} is no trial: it needs a loader and a status ({', '.join(STATUSES)})."
             )
+        if (ranks := row.get("ranks")) is not None and ranks < 1:
+            raise UsageError(f"{path}, line {line}: ranks cannot be {ranks}.")
         rows.append(row)
     return rows
 

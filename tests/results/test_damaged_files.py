@@ -4,11 +4,10 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from loaderbench.errors import UsageError
 from loaderbench.report.overview import Overview
@@ -41,6 +40,7 @@ def edit(path, change):
         (lambda record: record["row"].pop("samples_per_s"), "it is ok, but has no speed"),
         (lambda record: record["row"].update(samples_per_s="fast"), "samples_per_s is not a number"),
         (lambda record: record["row"].update(sustained_samples_per_s=-2.0), "sustained_samples_per_s cannot be -2.0"),
+        (lambda record: record["row"].update(ranks=0), "ranks cannot be 0"),
         (lambda record: record["row"].update(status="fine"), "status is not one of"),
         (lambda record: record["row"].update(trial_id="../machine"), "its trial_id is not its name"),
         (lambda record: record["machine"].update(gpus=2), "gpus is not a list"),
@@ -55,19 +55,36 @@ def test_an_edited_record_is_left_out_with_the_cause(folder, caplog, change, cau
     assert f"{record} is damaged ({cause}" in caplog.text
 
 
-@settings(deadline=None, max_examples=60, derandomize=True)
-@given(st.data(), st.sampled_from([None, "", "x", -1, 0, 1.5, 10**30, True, [], [1], {}, {"a": "b"}, float("nan")]))
-def test_no_value_anywhere_in_a_record_stops_the_tables(tmp_path_factory, data, value):
-    folder = save(tmp_path_factory.mktemp("out"), trials(1000.0, 1010.0))
+@pytest.mark.parametrize(
+    "value", [None, "", "x", -1, 0, 1.5, 10**30, True, [], [1], {}, {"a": "b"}, float("nan")], ids=repr
+)
+@pytest.mark.slow
+def test_no_value_anywhere_in_a_record_stops_the_tables(tmp_path, value):
+    folder = save(tmp_path, trials(1000.0, 1010.0))
+    file = min(folder.glob("trials/*"))
+    record = json.loads(file.read_text())
+    for part in (record["row"], record, record["machine"], record["breakdown"]):
+        for name in list(part):
+            with mock.patch.dict(part, {name: value}):
+                file.write_text(json.dumps(record))
+            with suppress(UsageError):  # a newer schema_version
+                write_tables([folder], folder)
+                assert len(load_results(folder)) >= 1
 
-    def change(record):
-        part = data.draw(st.sampled_from([record["row"], record, record["machine"], record["breakdown"]]))
-        part[data.draw(st.sampled_from(sorted(part)))] = value
 
-    edit(min(folder.glob("trials/*")), change)
-    with suppress(UsageError):  # a newer schema_version
-        write_tables([folder], folder)
-        assert len(load_results(folder)) >= 1
+@pytest.mark.parametrize("key", ["seed", "loader.seed"])
+def test_a_seed_of_64_bits_is_no_damage(folder, key):
+    edit(min(folder.glob("trials/*")), lambda record: record["row"].update({key: 2**64 - 1}))
+    write_tables([folder], folder)
+    for source in (folder, folder / "trials.csv"):
+        assert load_results(source)[key].dropna().tolist().count(str(2**64 - 1)) == 1
+
+
+def test_a_sheet_with_zero_ranks_names_its_line(tmp_path):
+    header = "trial_id,loader,status,workers,batch_size,samples_per_s,ranks"
+    (tmp_path / "trials.csv").write_text(f"{header}\na,pytorch,ok,2,64,9,0\n")
+    with pytest.raises(UsageError, match="line 2: ranks cannot be 0"):
+        load_results(tmp_path / "trials.csv")
 
 
 @pytest.mark.parametrize(
