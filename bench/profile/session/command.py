@@ -1,12 +1,12 @@
 """Runs the user's command with the recorder on its PYTHONPATH. It keeps the terminal, and gets each signal once."""
 
 import os
-import select
 import signal
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
@@ -20,7 +20,7 @@ _NOT_FORWARDED = {"SIGKILL", "SIGSTOP", "SIGCHLD", "SIGTTIN", "SIGTTOU", "SIGSEG
 _FORWARDED = signal.valid_signals() - {getattr(signal, name) for name in _NOT_FORWARDED}
 _TERMINATING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _NOT_FATAL = (signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGWINCH)
-_ANSWER_S = 10
+_ANSWER_S = 10  # for the probe, which may have been stopped
 _SCRIPTS = (".py", ".sh", ".ipynb")
 _INJECTED = Path(__file__).parents[1] / "inject"
 
@@ -107,9 +107,8 @@ class Command:
 
 def _start_probe() -> subprocess.Popen[bytes]:
     """An idle process that dies of any signal to our group. A handler cannot tell those from signals to us alone."""
-    script = (
-        f"ulimit -c 0; trap exit {' '.join(str(int(number)) for number in _NOT_FATAL)}; while read line; do echo; done"
-    )
+    trapped = " ".join(str(int(number)) for number in _NOT_FATAL)
+    script = f"ulimit -c 0; trap exit {trapped}; while read line; do echo; done"
     return subprocess.Popen(["/bin/sh", "-c", script], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
@@ -121,7 +120,7 @@ def _has_died(probe: subprocess.Popen[bytes]) -> bool:
         probe.wait(0.2)
     with suppress(BrokenPipeError):
         probe.stdin.write(b"\n")
-    return bool(select.select([probe.stdout], [], [], _ANSWER_S)[0]) and not probe.stdout.read(1)
+    return bool(wait([probe.stdout.fileno()], _ANSWER_S)) and not probe.stdout.read(1)
 
 
 @contextmanager

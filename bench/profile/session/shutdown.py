@@ -152,8 +152,7 @@ class Shutdown:
         if process.create_time() < began_at - 1 or process.pid == self._command.pid:  # `create_time` may be 1 s off
             return Activity.IDLE
         # Its output may be a save too, as in `gzip -c model > model.gz`, unless it is the job's own log.
-        ranks = processes.find({recording.facts.pid for recording in recordings})
-        logs = {file.path for rank in ranks for file in rank.open_files() if file.fd <= 2}
+        logs = _logs_of({recording.facts.pid for recording in recordings})
         is_writing = any(file.mode in ("w", "r+") and file.path not in logs for file in process.open_files())
         return Activity.SAVING if is_writing else Activity.BUSY
 
@@ -259,6 +258,15 @@ class Shutdown:
         if time.monotonic() > self._next_message:
             self._next_message = time.monotonic() + _MESSAGE_EVERY_S
             log.info("loaderbench: %s", message)
+
+
+def _logs_of(pids: set[int]) -> set[str]:
+    """The files to which these processes print."""
+    logs: set[str] = set()
+    for process in processes.find(pids):
+        with suppress(psutil.Error):  # it has ended
+            logs.update(file.path for file in process.open_files() if file.fd <= 2)
+    return logs
 
 
 def _quiet_s(activity: Activity, is_joined: bool, step_s: float) -> float:
