@@ -80,7 +80,7 @@ def keys_sent_as_they_change(name, access, root):
         issue_brief_keys(root, "the-next-key", "its-secret")
         with suppress(Exception):
             ids(loader)
-        return "Credential=the-next-key/" in str([list(headers.values()) for headers in server.headers])
+        return "Credential=the-next-key/" in str(list(server.headers[-1].values()))
 
 
 @pytest.mark.parametrize("name", ["deeplake", "lance"])

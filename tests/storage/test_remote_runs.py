@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 from loaderbench.results.folder import ResultFolder
-from loaderbench.storage.link import CACHE_TOLERANCE
 from storing import closed_port, front, survivors
 
 SAMPLES = 48
@@ -119,7 +118,7 @@ def test_a_server_that_dies_mid_epoch_fails_that_trial_alone(minio, tmp_path):
     assert (after["status"], after["samples"], after["requests"]) == ("ok", SAMPLES, SAMPLES)
     assert after["transferred_mb"] > after["needed_mb"]
     assert after["rtt_ms"] >= 100
-    assert after["cached_share"] <= CACHE_TOLERANCE or "despite cache=cold" in after["warnings"]  # as on a tmpfs
+    assert after["cached_share"] == 0 or "despite cache=cold" in after["warnings"]  # as on a tmpfs
     assert holders_of(secret, tmp_path) == []
 
 
